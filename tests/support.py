@@ -1,0 +1,105 @@
+"""Oracles that share no code with the library, and small models and data."""
+
+import contextlib
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import torchprune_ds as tds
+
+TESTS = Path(__file__).parent
+
+
+def sorted_top_k(tensors, k):
+    """The definition: join, sort stably, keep the first k."""
+    joined = torch.cat([t.detach().cpu().double().reshape(-1) for t in tensors])
+    flags = torch.zeros(len(joined), dtype=torch.bool)
+    flags[joined.sort(descending=True, stable=True).indices[:k]] = True
+    parts = flags.split([t.numel() for t in tensors])
+    return [part.view(t.shape) for part, t in zip(parts, tensors, strict=True)]
+
+
+def sorted_mask(S, T):
+    return sorted_top_k([S.abs(), T.abs()], S.numel())[0]
+
+
+def methods_of(model):
+    return [m for m in model.modules() if isinstance(m, tds.DoubleScorePruning)]
+
+
+def masked_by_hand(plain, masks):
+    """A copy of a plain model with W ⊙ M written into it."""
+    twin = copy.deepcopy(plain)
+    with torch.no_grad():
+        for name, mask in masks.items():
+            twin.get_parameter(name).mul_(mask)
+    return twin
+
+
+def small_mlp():
+    return nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 3))
+
+
+def small_cnn():
+    return nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(36, 3)
+    )
+
+
+def pairs_of(model):
+    return [(m, "weight") for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+
+
+def batches_of(shape=(6,), count=4, size=16, seed=0):
+    """Three classes that a linear map separates."""
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.randn(count, size, *shape, generator=generator)
+    return [(x, x.flatten(1)[:, :3].argmax(1)) for x in inputs]
+
+
+def train(model, optimizer=None, batches=None, epochs=1):
+    """A user's own loop."""
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
+    for x, y in (batches or batches_of()) * epochs:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def _snapshot(model):
+    structure = [
+        (name, type(m).__name__, m.training, list(m._forward_pre_hooks), sorted(vars(m)))
+        for name, m in model.named_modules()
+    ]
+    flags = [(name, id(p), p.requires_grad) for name, p in model.named_parameters()]
+    state = model.state_dict(keep_vars=True).items()
+    return (
+        structure,
+        flags,
+        {k: v.detach().clone() for k, v in state if not nn.parameter.is_lazy(v)},
+    )
+
+
+@contextlib.contextmanager
+def unchanged(model):
+    *before, state = _snapshot(model)
+    yield
+    *after, state_after = _snapshot(model)
+    assert after == before
+    torch.testing.assert_close(state_after, state, rtol=0, atol=0, equal_nan=True)
+
+
+def run_python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,213 @@
+"""The kernel contract in Triton, for float32 scores.
+
+Radix selection a byte at a time. Each launch rereads the earlier histograms to learn the bytes
+found so far, so the host never looks at a result and a step can be captured in a CUDA graph.
+Masking a tensor takes six launches of these kernels, and its gradient one.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..torch_internals import assert_async
+from . import portable
+
+BLOCK = 4096
+DIGITS = 4
+BITS_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@triton.jit
+def _block(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return offsets, offsets < size
+
+
+@triton.jit
+def _load_keys(
+    scores: tl.tensor, offsets: tl.tensor, valid: tl.tensor, SIGNED: tl.constexpr
+) -> tl.tensor:
+    """Integers that sort as the scores do, or as their magnitudes. Both zeros map to 0."""
+    bits = tl.load(scores + offsets, mask=valid, other=0.0).to(tl.int32, bitcast=True)
+    keys = bits & 0x7FFFFFFF
+    if SIGNED:
+        keys = tl.where(bits < 0, -keys, keys)
+    return keys
+
+
+@triton.jit
+def _narrow(histograms: tl.tensor, keep: tl.tensor, DIGITS: tl.constexpr) -> tl.tuple:
+    """The threshold's first `DIGITS` bytes, and how many scores that start so are kept."""
+    wanted = tl.load(keep)
+    prefix = tl.zeros((), tl.int32)
+    for digit in tl.static_range(DIGITS):
+        descending = tl.load(histograms + 256 * digit + 255 - tl.arange(0, 256))
+        passed = tl.cumsum(descending, 0) < wanted
+        wanted -= tl.sum(tl.where(passed, descending, 0))
+        # The leading byte carries the sign, so its bins start at -128.
+        top = 127 if digit == 0 else 255
+        prefix = prefix * 256 + top - tl.sum(passed.to(tl.int32))
+    return prefix, wanted
+
+
+@triton.jit
+def count_digit(
+    scores: tl.tensor,
+    competitors: tl.tensor,
+    size: tl.tensor,
+    keep: tl.tensor,
+    histograms: tl.tensor,
+    DIGIT: tl.constexpr,
+    SIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Add a block's counts to one byte's histogram. The grid's second axis picks the tensor."""
+    offsets, valid = _block(size, BLOCK)
+    source = scores
+    if tl.program_id(1) == 1:
+        source = competitors
+    keys = _load_keys(source, offsets, valid, SIGNED)
+    if DIGIT == 0:
+        digits = (keys >> 24) + 128
+        not_finite = tl.sum((tl.abs(keys) >= 0x7F800000).to(tl.int64))
+        tl.atomic_add(histograms + 1024, not_finite, mask=not_finite > 0, sem="relaxed")
+    else:
+        prefix, _ = _narrow(histograms, keep, DIGIT)
+        digits = (keys >> (24 - 8 * DIGIT)) & 255
+        valid = valid & ((keys >> (32 - 8 * DIGIT)) == prefix)
+    counts = tl.histogram(digits, 256, mask=valid).to(tl.int64)
+    bins = histograms + 256 * DIGIT + tl.arange(0, 256)
+    tl.atomic_add(bins, counts, mask=counts > 0, sem="relaxed")
+
+
+@triton.jit
+def count_blocks(
+    scores: tl.tensor,
+    size: tl.tensor,
+    keep: tl.tensor,
+    histograms: tl.tensor,
+    above: tl.tensor,
+    tied: tl.tensor,
+    SIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Count each block's scores above the threshold and equal to it."""
+    offsets, valid = _block(size, BLOCK)
+    keys = _load_keys(scores, offsets, valid, SIGNED)
+    threshold, _ = _narrow(histograms, keep, 4)
+    tl.store(above + tl.program_id(0), tl.sum((valid & (keys > threshold)).to(tl.int32)))
+    tl.store(tied + tl.program_id(0), tl.sum((valid & (keys == threshold)).to(tl.int32)))
+
+
+@triton.jit
+def mask_blocks(
+    values: tl.tensor,
+    out: tl.tensor,
+    scores: tl.tensor,
+    size: tl.tensor,
+    keep: tl.tensor,
+    histograms: tl.tensor,
+    tied_so_far: tl.tensor,
+    SIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    offsets, valid = _block(size, BLOCK)
+    keys = _load_keys(scores, offsets, valid, SIGNED)
+    threshold, ties = _narrow(histograms, keep, 4)
+    block = tl.program_id(0)
+    ties -= tl.load(tied_so_far + block - 1, mask=block > 0, other=0)
+    tied = keys == threshold
+    kept = (keys > threshold) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties))
+    source = tl.load(values + offsets, mask=valid)
+    tl.store(out + offsets, tl.where(kept, source, tl.zeros_like(source)), mask=valid)
+
+
+@triton.jit
+def gradient_blocks(
+    grad: tl.tensor,
+    weight: tl.tensor,
+    scores: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    offsets, valid = _block(size, BLOCK)
+    product = tl.load(grad + offsets, mask=valid).to(tl.float32)
+    product *= tl.load(weight + offsets, mask=valid).to(tl.float32)
+    negative = tl.load(scores + offsets, mask=valid) < 0
+    tl.store(out + offsets, product * tl.where(negative, -1.0, 1.0), mask=valid)
+
+
+def _blocks(tensor: Tensor) -> int:
+    return triton.cdiv(tensor.numel(), BLOCK)
+
+
+def _histograms(groups: Sequence[Sequence[Tensor]], keep: Tensor, signed: bool) -> Tensor:
+    """Four histograms and a count of non-finite scores. A group is S alone, or S and T."""
+    histograms = torch.zeros(256 * DIGITS + 1, dtype=torch.int64, device=keep.device)
+    for digit in range(DIGITS):
+        for group in groups:
+            count_digit[_blocks(group[0]), len(group)](
+                group[0], group[-1], group[0].numel(), keep, histograms, digit, signed, BLOCK
+            )
+    assert_async(histograms[-1] == 0, portable.NOT_FINITE)
+    return histograms
+
+
+def _block_counts(scores: Tensor, keep: Tensor, histograms: Tensor, signed: bool) -> Tensor:
+    counts = torch.empty(2, _blocks(scores), dtype=torch.int32, device=scores.device)
+    count_blocks[(_blocks(scores),)](
+        scores, scores.numel(), keep, histograms, counts[0], counts[1], signed, BLOCK
+    )
+    return counts
+
+
+def _on_device(keep: Tensor | int, scores: Tensor) -> Tensor:
+    return keep if isinstance(keep, Tensor) else scores.new_full((), keep, dtype=torch.int64)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1)
+
+
+def keep_top_k(
+    values: Tensor,
+    scores: Tensor,
+    competitors: Tensor | None,
+    keep: Tensor | int,
+    signed: bool,
+    _: portable.Allocate,
+) -> Tensor:
+    scores, keep = _flat(scores), _on_device(keep, scores)
+    # Masking only moves bits, so one kernel for each width serves every dtype.
+    bits = _flat(values).view(BITS_OF_SIZE[values.element_size()])
+    out = torch.empty_like(bits)
+    with torch.cuda.device_of(scores):
+        group = [scores] if competitors is None else [scores, _flat(competitors)]
+        histograms = _histograms([group], keep, signed)
+        tied_so_far = _block_counts(scores, keep, histograms, signed)[1].cumsum(0)
+        mask_blocks[(_blocks(scores),)](
+            bits, out, scores, scores.numel(), keep, histograms, tied_so_far, signed, BLOCK
+        )
+    return portable.in_layout_of(values, out.view(values.dtype).view(values.shape))
+
+
+def split_top_k(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
+    flats, wanted = [_flat(tensor) for tensor in scores], _on_device(keep, scores[0])
+    with torch.cuda.device_of(wanted):
+        histograms = _histograms([[flat] for flat in flats], wanted, signed)
+        counts = [_block_counts(flat, wanted, histograms, signed).sum(1) for flat in flats]
+    above, tied = torch.stack(counts).unbind(1)
+    return portable.with_ties(above, tied, keep - above.sum())
+
+
+def score_gradient(grad: Tensor, weight: Tensor, scores: Tensor, _: portable.Allocate) -> Tensor:
+    out = scores.new_empty(scores.shape)
+    with torch.cuda.device_of(scores):
+        gradient_blocks[(_blocks(out),)](
+            _flat(grad), _flat(weight), _flat(scores), out, out.numel(), BLOCK
+        )
+    return out

@@ -1,0 +1,283 @@
+"""Masks from scores: the tie rule, the straight-through gradient and the way back to scores."""
+
+import enum
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import kernels
+from .kernels.portable import Allocate, masked_by, unpack_bits
+from .torch_internals import apply_directly, is_plain_eager
+
+Key = TypeVar("Key")
+
+
+class Rule(enum.IntEnum):
+    """How scores are ranked, and which gradient they get."""
+
+    MAGNITUDE = 0
+    SIGNED = 1
+    # By magnitude, but the scores get dL/d(W ⊙ H), and their optimizer does the rest.
+    DEFERRED = 2
+
+
+def top_k_mask(scores: Tensor, k: int) -> Tensor:
+    """Mark exactly the `k` largest entries. Among equals the lower flat index wins.
+
+    Scores are compared with their signs; pass ``scores.abs()`` to rank magnitudes.
+
+    Example:
+        >>> top_k_mask(torch.tensor([1.0, -3.0, 2.0, 1.0]), 2)
+        tensor([ True, False,  True, False])
+    """
+    (scores,) = _comparable([scores])
+    _check_count(k, scores.numel())
+    return selected(scores, None, int(k), signed=True)
+
+
+def double_score_mask(S: Tensor, T: Tensor) -> Tensor:
+    """H(S, T): of the n largest of the 2n values ``|S|, |T|``, the part that lies in `S`.
+
+    Among equals `S` wins over `T`, and then the lower flat index.
+
+    Example:
+        >>> double_score_mask(torch.tensor([0.9, -0.8, 0.1]), torch.tensor([0.5, 0.2, 0.3]))
+        tensor([ True,  True, False])
+    """
+    S, T = _comparable([S, T])
+    check_same_shape("T", T, "S", S)
+    return selected(S, T, S.numel())
+
+
+def global_top_k_masks(scores: Mapping[Key, Tensor], k: int) -> dict[Key, Tensor]:
+    """:func:`top_k_mask` over several tensors, as if joined in order but without joining them."""
+    tensors = _comparable(list(scores.values()))
+    _check_count(k, sum(tensor.numel() for tensor in tensors))
+    counts = kernels.split_top_k(tensors, k, True)
+    return {
+        key: selected(tensor, None, count.to(tensor.device), signed=True)
+        for key, tensor, count in zip(scores, tensors, counts, strict=True)
+    }
+
+
+def scores_for_mask(
+    mask: Tensor, T: Tensor | None = None, *, margin: float = 0.1
+) -> tuple[Tensor, Tensor]:
+    """Scores ``(S, T)`` with ``double_score_mask(S, T) == mask``.
+
+    With k entries kept, let p be the k-th smallest of ``|T|``. Kept entries score just above p and
+    the others just below, so training can still flip any of them.
+
+    Args:
+        mask: booleans, or zeros and ones.
+        T: competitors to keep as they are, finite and without a zero. By default all are 0.02.
+        margin: the distance of the scores from p, as a fraction of p.
+
+    Example:
+        >>> S, T = scores_for_mask(torch.tensor([False, True, False]))
+        >>> double_score_mask(S, T)
+        tensor([False,  True, False])
+    """
+    mask = as_mask(mask, "mask")
+    if not 0 <= margin <= 1:
+        raise ValueError(f"margin must lie between 0 and 1, got {margin!r}")
+    if T is None:
+        T = torch.full(mask.shape, 0.02, dtype=torch.float32, device=mask.device)
+    check_competitors(T)
+    check_same_shape("T", T, "mask", mask)
+    if mask.numel() == 0:
+        return torch.empty_like(T), T
+    sizes = T.detach().abs()
+    at_or_above = top_k_mask(sizes, mask.numel() - max(int(mask.sum()), 1) + 1)
+    pivot = sizes.masked_fill(~at_or_above, torch.inf).min()
+    kept = (pivot * (1 + margin)).clamp(max=torch.finfo(T.dtype).max)
+    dropped = torch.minimum(pivot * (1 - margin), pivot.nextafter(torch.zeros_like(pivot)))
+    return torch.where(mask.to(T.device), kept, dropped), T
+
+
+def selected(
+    scores: Tensor, competitors: Tensor | None, keep: Tensor | int, signed: bool = False
+) -> Tensor:
+    """The mask itself, for arguments that have been checked."""
+    everything = torch.ones_like(scores, dtype=torch.bool)
+    return kernels.keep_top_k(everything, scores, competitors, keep, signed)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """W ⊙ H forward. Backward, H is treated as if it were ``|S|``, or as `S` where signed."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        weight: Tensor, scores: Tensor, competitors: Tensor | None, keep: Any, rule: Rule
+    ) -> Tensor:
+        return kernels.keep_top_k(weight, scores, competitors, keep, rule == Rule.SIGNED)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _save_for_backward(ctx, *inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad, torch.empty_like), None, None, None
+
+
+def _save_for_backward(
+    ctx: Any, weight: Tensor, scores: Tensor, competitors: Tensor | None, keep: Any, rule: Rule
+) -> None:
+    ctx.rule, ctx.signed = rule, rule == Rule.SIGNED
+    ctx.keep = None if isinstance(keep, Tensor) else keep
+    # A weight's gradient needs the mask. Selecting again is cheaper than storing it.
+    counted = keep if ctx.keep is None and ctx.needs_input_grad[0] else None
+    ctx.save_for_backward(weight, scores, competitors, counted)
+
+
+def _gradients(ctx: Any, grad: Tensor, allocate: Allocate) -> tuple[Tensor | None, Tensor | None]:
+    weight, scores, competitors, counted = ctx.saved_tensors
+    dense = grad.to_dense() if grad.is_sparse else grad
+    weight_grad = score_grad = None
+    if ctx.needs_input_grad[0]:
+        keep = ctx.keep if counted is None else counted
+        weight_grad = straight_through(dense, scores.detach(), competitors, keep, ctx.rule)
+    if ctx.needs_input_grad[1] and ctx.rule == Rule.DEFERRED:
+        score_grad = dense
+    elif ctx.needs_input_grad[1]:
+        signs = scores.abs() if ctx.signed else scores
+        score_grad = kernels.score_gradient(dense, weight, signs, allocate)
+    return weight_grad, score_grad
+
+
+class _StraightThroughBothModes(_StraightThrough):
+    """Adds forward-mode differentiation, which ``torch.compile`` refuses to trace."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _save_for_backward(ctx, *inputs)
+        weight, scores, competitors, keep, _ = inputs
+        saved = weight, scores, competitors, keep if isinstance(keep, Tensor) else None
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+
+    @staticmethod
+    def jvp(ctx: Any, weight_tangent: Tensor, score_tangent: Tensor, *_: Any) -> Tensor:
+        weight, scores, competitors, counted = ctx.saved_tensors
+        keep = ctx.keep if counted is None else counted
+        signs = scores.abs() if ctx.signed else scores
+        through_mask = kernels.score_gradient(score_tangent, weight, signs).to(weight.dtype)
+        return through_mask + weight_tangent * selected(scores, competitors, keep, ctx.signed)
+
+
+class _StraightThroughEagerly(torch.autograd.Function):
+    """The same without ``setup_context``, for which torch does more work than for a small mask."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_for_backward(ctx, *inputs[:-1])
+        ctx.allocate = inputs[-1]
+        return kernels.keep_top_k_eagerly(*inputs[:4], ctx.signed, ctx.allocate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad, ctx.allocate), None, None, None, None
+
+
+_straight_through_eagerly = apply_directly(_StraightThroughEagerly)
+
+
+def straight_through(
+    weight: Tensor,
+    scores: Tensor,
+    competitors: Tensor | None,
+    keep: Tensor | int,
+    rule: Rule = Rule.MAGNITUDE,
+    allocate: Allocate = torch.empty_like,
+) -> Tensor:
+    """W ⊙ H, with ``dL/dS = dL/d(W ⊙ H) ⊙ W ⊙ sign(S)`` and sign(0) = +1."""
+    # The kernels trust these sizes when they read memory.
+    check_same_shape("the weight", weight, "its scores", scores)
+    if competitors is not None:
+        check_same_shape("competitors", competitors, "scores", scores)
+    if is_plain_eager():
+        return _straight_through_eagerly(weight, scores, competitors, keep, rule, allocate)
+    function = _StraightThrough if torch.compiler.is_compiling() else _StraightThroughBothModes
+    return function.apply(weight, scores, competitors, keep, rule)
+
+
+class _KeepBits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bits: Tensor, cpu: Any, allocate: Allocate) -> Tensor:
+        ctx.bits, ctx.allocate = bits, allocate
+        return cpu.keep_bits(weight, bits, allocate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dense = grad.to_dense() if grad.is_sparse else grad
+        return keep_bits(dense, ctx.bits, ctx.allocate), None, None, None
+
+
+_keep_bits_eagerly = apply_directly(_KeepBits)
+
+
+def keep_bits(weight: Tensor, bits: Tensor, allocate: Allocate = torch.empty_like) -> Tensor:
+    """W ⊙ H for a constant H, as ``pack_bits`` packs it."""
+    cpu = kernels.cpu_kernels(weight, bits)
+    if cpu is None or 8 * bits.nbytes < weight.numel():
+        return masked_by(weight, unpack_bits(bits, weight.shape))
+    return _keep_bits_eagerly(weight, bits, cpu, allocate)
+
+
+def is_straight_through(tensor: Tensor) -> bool:
+    return tensor.grad_fn is not None and tensor.grad_fn.name().startswith(
+        _StraightThrough.__name__
+    )
+
+
+def as_mask(mask: Tensor, label: str) -> Tensor:
+    """`mask` as booleans. Anything but zeros and ones is refused rather than rounded."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{label} must be a tensor, got {type(mask).__name__}")
+    if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+        raise ValueError(f"{label} must hold only zeros and ones")
+    return mask.detach().bool()
+
+
+def check_same_shape(label: str, tensor: Tensor, other_label: str, other: Tensor) -> None:
+    if tensor.shape != other.shape:
+        raise ValueError(
+            f"the shape of {label}, {tuple(tensor.shape)}, "
+            f"differs from that of {other_label}, {tuple(other.shape)}"
+        )
+
+
+def check_finite(label: str, tensor: Tensor) -> None:
+    if not tensor.is_meta and not tensor.isfinite().all():
+        raise ValueError(f"{label} must be finite, but an entry is NaN or infinite")
+
+
+def check_competitors(T: Tensor) -> None:
+    _comparable([T])
+    if not T.all():
+        raise ValueError("T must have no zero entry, as no score can lose to a zero")
+
+
+def _comparable(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Checked scores in one dtype that the kernels take. Widening a float changes no order."""
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise TypeError(f"scores must be floating-point tensors, got {kind}")
+        if is_plain_eager():
+            check_finite("scores", tensor)
+    wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return [tensor.detach().to(torch.float64 if wide else torch.float32) for tensor in tensors]
+
+
+def _check_count(k: int, size: int) -> None:
+    if isinstance(k, bool) or not isinstance(k, numbers.Integral):
+        raise TypeError(f"k must be an integer, got {k!r}")
+    if not 0 <= k <= size:
+        raise ValueError(f"k must lie between 0 and the number of scores, {size}, got {k}")
