@@ -1,0 +1,17 @@
+import os
+import socket
+import sys
+
+import pytest
+from support import TESTS, run_python
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_ddp_and_fsdp_match_one_process(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    output = run_python(*torchrun, TESTS / "scripts/distributed.py", tmp_path, env=environment)
+    assert output.count("ok") == 2

@@ -1,0 +1,79 @@
+"""Run under torchrun with two ranks: DDP and FSDP2 against one process on the joined batch."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import torchprune_ds as tds
+
+dist.init_process_group("gloo")
+RANK = dist.get_rank()
+MESH = dist.init_device_mesh("cpu", (2,))
+INPUTS = torch.randn(6, 16, 7, generator=torch.Generator().manual_seed(0))
+JOINED = [(x, x[:, :3].argmax(1)) for x in INPUTS]
+LOCAL = [(x[RANK::2], y[RANK::2]) for x, y in JOINED]
+
+
+def plain():
+    return nn.Sequential(nn.Linear(7, 33), nn.Tanh(), nn.Linear(33, 3))
+
+
+def build(amount):
+    return tds.double_score(tds.init_weights(plain(), 0), amount=amount, seed=0)
+
+
+def shard(model, **options):
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=MESH, **options)
+    return model
+
+
+def own_loop(model, batches):
+    optimizer = torch.optim.SGD(tds.score_parameters(model), 0.05)
+    for x, y in batches:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+def with_fit(model, batches):
+    history = tds.fit(model, batches, epochs=2, validation=batches)
+    return history.loss + history.validation_loss + history.validation_accuracy
+
+
+def check(wrap, amount, train):
+    single, wrapped = build(amount), wrap(build(amount))
+    start = tds.masks(single)
+    torch.testing.assert_close(train(wrapped, LOCAL), train(single, JOINED), rtol=1e-4, atol=1e-4)
+    masks = tds.masks(wrapped)
+    assert not torch.equal(masks["0.weight"], start["0.weight"])
+    everyone = [None, None]
+    dist.all_gather_object(everyone, masks)
+    torch.testing.assert_close(everyone, [tds.masks(single)] * 2)
+    torch.testing.assert_close(tds.baked_state_dict(wrapped), tds.baked_state_dict(single))
+    path = Path(sys.argv[1], f"{RANK}.ticket")
+    tds.save_ticket(wrapped, path)
+    torch.testing.assert_close(tds.load_ticket(plain(), path)(INPUTS[0]), single(INPUTS[0]))
+
+
+for wrap in (nn.parallel.DistributedDataParallel, shard):
+    for amount in (None, 0.7):
+        for train in (own_loop, with_fit):
+            check(wrap, amount, train)
+
+sharded = shard(build(None))
+assert all(p.to_local().numel() < p.numel() for p in sharded.parameters()), "T is sharded too"
+with pytest.raises(RuntimeError, match="baked_state_dict"):
+    tds.remove(sharded)
+with pytest.raises(ValueError, match="before calling fully_shard"):
+    tds.double_score(shard(plain()))
+with pytest.raises(TypeError, match="autocast"):
+    shard(build(None), mp_policy=MixedPrecisionPolicy(torch.bfloat16))(INPUTS[0])
+
+dist.destroy_process_group()
+print("ok")

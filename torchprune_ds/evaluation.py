@@ -1,0 +1,94 @@
+"""Loss and accuracy over many batches."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .batches import LossFn, Objective, Outcome
+from .sharding import is_sharded, sum_over_ranks
+
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+
+
+class Metrics(NamedTuple):
+    loss: float
+    # None unless the task is classification.
+    accuracy: float | None
+
+    def __str__(self) -> str:
+        return f"loss {self.loss:.4f}" + ("" if self.accuracy is None else f", {self.accuracy:.2%}")
+
+
+class Tally:
+    """Adds up outcomes on the device, and waits for it only when asked for the result."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.outcomes: list[Outcome] = []
+
+    def add(self, outcome: Outcome) -> None:
+        self.outcomes.append(outcome._replace(loss=outcome.loss.detach()))
+
+    def result(self) -> Metrics:
+        if not self.outcomes:
+            raise ValueError("there are no batches to evaluate")
+        losses = torch.stack([outcome.loss for outcome in self.outcomes]).tolist()
+        sizes = [outcome.size for outcome in self.outcomes]
+        graded = [torch.stack(o.grades) for o in self.outcomes if o.grades is not None]
+        correct, labelled = torch.stack(graded).sum(0).tolist() if graded else (0, 0)
+        weighted = sum(loss * size for loss, size in zip(losses, sizes, strict=True))
+        sums = [weighted, sum(sizes), correct, labelled]
+        loss, size, correct, labelled = sum_over_ranks(self.model, sums)
+        return Metrics(loss / size, correct / labelled if labelled else None)
+
+
+@contextlib.contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def evaluate(model: nn.Module, batches: Iterable[Any], loss_fn: LossFn | None = None) -> Metrics:
+    """The mean loss and accuracy of `model` in eval mode, over every rank if it is distributed.
+
+    Batches and `loss_fn` are as for :func:`fit`, but the default loss has no label smoothing.
+    """
+    objective, tally = Objective(model, loss_fn), Tally(model)
+    # Masking once serves every batch, unless the weights are sharded to save that very memory.
+    sharded = any(map(is_sharded, model.parameters()))
+    with (
+        in_mode(model, training=False),
+        torch.no_grad(),
+        contextlib.nullcontext() if sharded else parametrize.cached(),
+    ):
+        for batch in batches:
+            tally.add(objective(batch))
+    return tally.result()
+
+
+def recompute_batch_norm(model: nn.Module, batches: Iterable[Any], limit: int = 100) -> None:
+    """Set BatchNorm statistics to their averages over `limit` batches, under the current masks."""
+    norms = [m for m in model.modules() if isinstance(m, BatchNorm) and m.track_running_stats]
+    if not norms:
+        return
+    momenta = {norm: norm.momentum for norm in norms}
+    objective = Objective(model, None)
+    with in_mode(model, training=False), torch.no_grad(), parametrize.cached():
+        for norm in norms:
+            norm.train().reset_running_stats()
+            norm.momentum = None
+        for batch in itertools.islice(batches, limit):
+            args, kwargs, _ = objective.split(batch)
+            model(*args, **kwargs)
+    for norm, momentum in momenta.items():
+        norm.momentum = momentum

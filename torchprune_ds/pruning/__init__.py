@@ -1,0 +1,1 @@
+"""The parametrizations, and how they get onto a model and off it."""

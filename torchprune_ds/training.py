@@ -1,0 +1,218 @@
+"""The one training loop."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import optim
+from .batches import LossFn, Objective
+from .evaluation import Tally, evaluate, in_mode
+from .report import progress_bar, summary
+from .schedules import check_positive
+from .torch_internals import assert_async
+
+LABEL_SMOOTHING = 0.1
+
+
+@dataclass
+class History:
+    """One value an epoch. Accuracies stay empty unless the task is classification."""
+
+    loss: list[float] = field(default_factory=list)
+    accuracy: list[float] = field(default_factory=list)
+    validation_loss: list[float] = field(default_factory=list)
+    validation_accuracy: list[float] = field(default_factory=list)
+    density: dict[str, list[float]] = field(default_factory=dict)
+
+
+@dataclass
+class State:
+    """What a :class:`Hook` sees. `step` and `epoch` count those that are complete."""
+
+    model: nn.Module
+    optimizers: list[torch.optim.Optimizer]
+    epochs: int
+    # None during the first epoch over batches that have no length.
+    steps_per_epoch: int | None
+    step: int = 0
+    epoch: int = 0
+    skip_update: bool = False
+    history: History = field(default_factory=History)
+
+    @property
+    def known_progress(self) -> float:
+        """The fraction of training that is done."""
+        if self.steps_per_epoch is None:
+            raise ValueError("this schedule needs batches with a length, or steps_per_epoch")
+        return self.step / (self.steps_per_epoch * self.epochs)
+
+
+class Hook:
+    """Subclass this and override any method to take part in :func:`fit`."""
+
+    def before_step(self, state: State) -> None:
+        """Before the forward pass."""
+
+    def after_backward(self, state: State) -> None:
+        """The gradients are ready. Set ``state.skip_update`` to leave this update out."""
+
+    def after_step(self, state: State) -> None:
+        """After the update."""
+
+    def after_epoch(self, state: State) -> None:
+        """After validation, with ``state.history`` up to date."""
+
+
+def fit(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    epochs: int,
+    loss_fn: LossFn | None = None,
+    validation: Iterable[Any] | None = None,
+    lr: float | None = None,
+    weight_lr: float | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    steps_per_epoch: int | None = None,
+    hooks: Sequence[Hook] = (),
+    progress: bool = True,
+) -> History:
+    """Train whatever is trainable in `model`, on its device, with warm-up and cosine decay.
+
+    Args:
+        model: a masked or plain model. It may be compiled, or wrapped by DDP or FSDP2.
+        batches: an iterable of ``(*inputs, target)``, or of dicts with the target under
+            ``"labels"``, ``"label"``, ``"targets"``, ``"target"`` or ``"y"``.
+        epochs: the number of passes over `batches`.
+        loss_fn: called as ``loss_fn(output, target)``. The default is the model's own loss if it
+            returns one, and otherwise cross-entropy with label smoothing of 0.1.
+        validation: batches to evaluate after every epoch.
+        lr: the peak rate of the scores, or of the weights if there are no scores.
+        weight_lr: the peak rate of every other trainable parameter.
+        optimizer: your own, in place of those two. Its rates are the peaks, and are restored.
+        steps_per_epoch: end an epoch after this many batches, drawing on from where the last ended.
+        hooks: :class:`Hook` objects.
+        progress: show a bar if there is a terminal or a notebook.
+    """
+    check_positive(epochs=epochs, steps_per_epoch=steps_per_epoch)
+    for label, data in (
+        ("batches", None if steps_per_epoch else batches),
+        ("validation", validation),
+    ):
+        if epochs > 1 and isinstance(data, Iterator):
+            raise ValueError(
+                f"{label} would be used up after one epoch; pass a list or a DataLoader"
+            )
+    if optimizer is not None and (lr is not None or weight_lr is not None):
+        raise ValueError("give either an optimizer or learning rates, not both")
+    optimizers = [optimizer] if optimizer else optim.default_optimizers(model, lr, weight_lr)
+    state = State(model, optimizers, epochs, steps_per_epoch or _length(batches))
+    objective = Objective(model, loss_fn, LABEL_SMOOTHING)
+    total = state.steps_per_epoch and state.steps_per_epoch * epochs
+    with (
+        in_mode(model, training=True),
+        torch.enable_grad(),
+        _peak_rates(optimizers) as peaks,
+        # A hook may look at the gradients, so it must find them complete.
+        contextlib.nullcontext() if hooks else optim.fused_gradients(model, optimizers[0]),
+        progress_bar("training", total, progress) as bar,
+    ):
+        for epoch_batches in itertools.islice(_epochs(batches, steps_per_epoch), epochs):
+            tally = Tally(model)
+            for batch in epoch_batches:
+                factor = optim.rate_factor(state.step, state.steps_per_epoch, epochs)
+                for group, peak in peaks:
+                    group["lr"] = peak * factor
+                _step(state, objective, batch, tally, hooks)
+                bar.advance()
+            bar.describe(_end_epoch(state, tally, validation, loss_fn))
+            for hook in hooks:
+                hook.after_epoch(state)
+    return state.history
+
+
+def _step(
+    state: State, objective: Objective, batch: Any, tally: Tally, hooks: Sequence[Hook]
+) -> None:
+    for hook in hooks:
+        hook.before_step(state)
+    outcome = objective(batch)
+    assert_async(
+        outcome.loss.isfinite(), "the loss is NaN or infinite; check the data and the rate"
+    )
+    outcome.loss.backward()
+    tally.add(outcome)
+    state.skip_update = False
+    for hook in hooks:
+        hook.after_backward(state)
+    for optimizer in state.optimizers:
+        if not state.skip_update:
+            optimizer.step()
+        optimizer.zero_grad()
+    state.step += 1
+    for hook in hooks:
+        hook.after_step(state)
+
+
+def _end_epoch(
+    state: State, tally: Tally, validation: Iterable[Any] | None, loss_fn: LossFn | None
+) -> str:
+    """Bring the history up to date, and return a line for the progress bar."""
+    state.epoch += 1
+    state.steps_per_epoch = state.steps_per_epoch or state.step
+    history, metrics = state.history, tally.result()
+    history.loss.append(metrics.loss)
+    history.accuracy += [] if metrics.accuracy is None else [metrics.accuracy]
+    if validation is not None:
+        metrics = evaluate(state.model, validation, loss_fn)
+        history.validation_loss.append(metrics.loss)
+        history.validation_accuracy += [] if metrics.accuracy is None else [metrics.accuracy]
+    for name, density in summary(state.model).densities.items():
+        history.density.setdefault(name, []).append(density)
+    return f"epoch {state.epoch}/{state.epochs}, {metrics}"
+
+
+def _length(batches: Iterable[Any]) -> int | None:
+    # A DataLoader over an iterable dataset has __len__, but may raise from it.
+    with contextlib.suppress(TypeError):
+        return len(batches) or None if isinstance(batches, Sized) else None
+    return None
+
+
+def _epochs(batches: Iterable[Any], steps: int | None) -> Iterator[Iterable[Any]]:
+    def one_pass(index: int) -> Iterator[Any]:
+        # Without this, a DistributedSampler repeats its first order.
+        if hasattr(sampler := getattr(batches, "sampler", None), "set_epoch"):
+            sampler.set_epoch(index)  # type: ignore[union-attr]
+        count = 0
+        for count, batch in enumerate(batches, 1):  # noqa: B007
+            yield batch
+        if not count:
+            raise ValueError("batches is empty, or was used up before training ended")
+
+    passes = map(one_pass, itertools.count())
+    if steps is None:
+        return passes
+    stream = itertools.chain.from_iterable(passes)
+    return (itertools.islice(stream, steps) for _ in itertools.count())
+
+
+@contextlib.contextmanager
+def _peak_rates(
+    optimizers: list[torch.optim.Optimizer],
+) -> Iterator[list[tuple[dict[str, Any], float | Tensor]]]:
+    peaks = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    try:
+        yield peaks
+    finally:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        for group, peak in peaks:
+            group["lr"] = peak
