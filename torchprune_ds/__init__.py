@@ -1,0 +1,61 @@
+"""Double-score pruning for PyTorch: frozen weights, a learned mask, no density to pick."""
+
+import importlib
+from types import ModuleType
+
+from . import methods
+from .evaluation import Metrics, evaluate
+from .kernels import use_kernels
+from .pruning.export import baked_state_dict, masks, remove, score_parameters, to_prune
+from .pruning.method import DoubleScorePruning
+from .pruning.models import apply_masks, double_score, edge_popup, global_unstructured
+from .report import Summary, summary
+from .search import Search
+from .selection import double_score_mask, scores_for_mask, top_k_mask
+from .sparse import to_sparse
+from .ticket import TicketError, load_ticket, read_ticket, save_ticket, unload_ticket
+from .training import History, Hook, State, fit
+from .weights import init_weights
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DoubleScorePruning",
+    "History",
+    "Hook",
+    "Metrics",
+    "Search",
+    "State",
+    "Summary",
+    "TicketError",
+    "apply_masks",
+    "baked_state_dict",
+    "double_score",
+    "double_score_mask",
+    "edge_popup",
+    "evaluate",
+    "fit",
+    "global_unstructured",
+    "init_weights",
+    "load_ticket",
+    "masks",
+    "methods",
+    "read_ticket",
+    "remove",
+    "save_ticket",
+    "score_parameters",
+    "scores_for_mask",
+    "summary",
+    "to_prune",
+    "to_sparse",
+    "top_k_mask",
+    "unload_ticket",
+    "use_kernels",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These need an extra or are slow to import, so they load on first use.
+    if name in ("experiments", "plots", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,31 @@
+"""Double scoring (Christopherson et al., arXiv 2607.20555)."""
+
+from typing import Any
+
+from torch import nn
+
+from ..batches import LossFn
+from ..pruning import models
+from ..pruning.selectors import Selector
+from ..schedules import Amount
+from ..training import fit
+from .shared import Batches, Found, working_copy
+
+
+def double_score(
+    model: nn.Module,
+    batches: Batches,
+    loss_fn: LossFn | None = None,
+    amount: Amount | None = None,
+    *,
+    epochs: int,
+    include: Selector = None,
+    exclude: Selector = None,
+    seed: int | None = None,
+    **fit_options: Any,
+) -> Found:
+    """Train scores on frozen weights. Without an `amount`, each tensor finds its own density."""
+    twin, _ = working_copy(model, include, exclude)
+    models.double_score(twin, include=include, exclude=exclude, amount=amount, seed=seed)
+    fit(twin, batches, epochs=epochs, loss_fn=loss_fn, **fit_options)
+    return Found(twin, model)
