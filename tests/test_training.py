@@ -131,7 +131,9 @@ def test_a_given_optimizer_is_scheduled_and_restored():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     tds.fit(model, batches_of(count=50), epochs=2, optimizer=optimizer, hooks=[recorder])
     assert (
-        recorder.rates[0] < 0.01 and 0.09 < max(recorder.rates) <= 0.1 and recorder.rates[-1] < 1e-3
+        recorder.rates[0] < 0.011
+        and 0.09 < max(recorder.rates) <= 0.1
+        and recorder.rates[-1] < 1e-3
     )
     assert optimizer.param_groups[0]["lr"] == 0.1
 

@@ -33,6 +33,13 @@ def test_distributions(distribution, kurtosis):
     assert abs(np.corrcoef(values.flatten(), model[1].weight.detach().flatten())[0, 1]) < 0.01
 
 
+def test_the_scale_follows_the_density_and_is_smaller_in_the_last_layer():
+    model = tds.init_weights(small_mlp(), 0, density=1 / 16)
+    sizes = [model[i].weight.abs().unique().item() for i in (0, 2)]
+    assert sizes == pytest.approx([4 / math.sqrt(6), 0.7 * 4 / 3])
+    assert model[0].bias.abs().max() < sizes[0] and len(model[0].bias.unique()) == 9
+
+
 def test_the_stream_is_the_documented_one():
     recipe = {"distribution": "signed_constant", "seed": 7, "stream": 2, "scale": 0.25}
     words = np.random.PCG64([7, 2]).random_raw(weights.CHUNK // 4 + 2).tolist()

@@ -1,108 +1,128 @@
 """The optimizers and schedule that ``fit`` uses by default. docs/training.md gives reasons."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import kernels
+from .damping import Damper
 from .kernels.portable import ScoreStep
 from .pruning.method import DoubleScorePruning
 from .pruning.targets import targets_of
 from .schedules import cosine_decay
 from .selection import Rule
-from .sharding import gathered, local
+from .sharding import gathered, local, sum_over_shards
 
-SCORE_LR = 1.5e-4
+# Scores move as a random walk does, so their rate is this reach over the root of the step count.
+REACH = 0.012
+DENSE_START_REACH = 0.007
+# What an epoch is taken to be if the batches have no length.
+USUAL_EPOCH = 500
 WEIGHT_LR = 1e-3
 WARMUP = 0.1
-MOMENTUM = 0.7
+MOMENTUM = 0.8
 VARIANCE_DECAY = 0.99
-# The pull toward the threshold, as a fraction of the distance a step, at the peak of the schedule.
-PULL = 1.5e-3
+# The fraction of its distance by which a score nears the threshold in a step, at the peak rate.
+PULL = 1.2e-3
+# Under a global amount, a tensor's rate grows as this power of how much smaller it is.
+SMALL_TENSOR_BOOST = 0.4
+
+
+def score_lr(steps: int, started_dense: bool = False) -> float:
+    return (DENSE_START_REACH if started_dense else REACH) / math.sqrt(steps)
 
 
 class ScoreOptimizer(torch.optim.Optimizer):
-    """Adam on ``|S|`` with one second moment for each row, and a pull toward the threshold.
+    """Adam on ``|S|``, with one second moment a row and a pull toward the threshold.
 
     Without the pull, a score that was useful early drifts too far away ever to flip again.
     """
 
-    def __init__(self, methods: list[DoubleScorePruning], lr: float) -> None:
-        centres = _centres(methods)
+    def __init__(self, methods: list[DoubleScorePruning], lr: float | None, steps: int) -> None:
         groups = []
         for method in methods:
-            rate = lr
+            rate = lr or score_lr(steps, method.started_dense)
             if method.budget is not None:
                 # At one rate, large tensors would starve small ones, the last layer above all.
                 largest = max(member.shape.numel() for member in method.budget.members)
-                rate *= (largest / max(method.shape.numel(), 1)) ** (1 / 3)
+                rate *= (largest / max(method.shape.numel(), 1)) ** SMALL_TENSOR_BOOST
             groups.append(
-                {"params": [method.scores], "lr": rate, "peak": rate, "centre": centres[method]}
+                {"params": [method.scores], "lr": rate, "peak": rate, "centre": _centre(method)}
             )
-        super().__init__(groups, {"momentum": MOMENTUM})
-        # For scores whose gradient still lacks its factor W, by id.
+        super().__init__(groups, {})
+        # By the id of the scores whose gradient is deferred: W, and what damps that gradient.
         self.weights: dict[int, Tensor] = {}
+        self.dampers: dict[int, Damper] = {}
+
+    def defer(self, method: DoubleScorePruning, weight: Tensor) -> None:
+        scores = method.scores
+        self.weights[id(scores)] = weight
+        # Damping gained nothing under an amount, or from trained weights.
+        if (
+            scores.dim() > 1
+            and scores.numel()
+            and method.budget is None
+            and not method.started_dense
+        ):
+            total = functools.partial(sum_over_shards, scores)
+            self.dampers[id(scores)] = Damper(scores.shape[1:].numel(), scores.device, total)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            (parameter,) = group["params"]
-            if parameter.grad is None or not local(parameter).numel():
-                continue
-            scores, state, beta = local(parameter), self.state[parameter], group["momentum"]
-            if not state:
-                state["step"] = 0
-                state["variance"] = scores.new_zeros(scores.shape[:1].numel())
-                state["average"] = torch.zeros_like(scores) if beta else None
-            state["step"] += 1
-            step = ScoreStep(
-                rate=group["lr"]
-                * math.sqrt(1 - VARIANCE_DECAY ** state["step"])
-                / (1 - beta ** state["step"]),
-                momentum=beta,
-                variance_decay=VARIANCE_DECAY,
-                pull=PULL * group["lr"] / group["peak"],
-                centre=group["centre"],
+            (scores,) = group["params"]
+            if scores.grad is not None:
+                self._update(scores, group, self.state[scores])
+
+    def _update(self, parameter: Any, group: dict[str, Any], state: dict[str, Any]) -> None:
+        scores, grad = local(parameter), local(parameter.grad)
+        if not state:
+            state["step"], state["average"] = 0, torch.zeros_like(scores)
+            state["variance"] = scores.new_zeros(scores.shape[:1].numel())
+        count = state["step"] = state["step"] + 1
+        damper = self.dampers.get(id(parameter))
+        damping = None if damper is None else damper.at(count)
+        rate = group["lr"] * math.sqrt(1 - VARIANCE_DECAY**count) / (1 - MOMENTUM**count)
+        pull = PULL * group["lr"] / group["peak"]
+        step = ScoreStep(rate, MOMENTUM, VARIANCE_DECAY, pull, group["centre"])
+        if scores.numel():
+            weight = local(self.weights.get(id(parameter)))
+            kernels.update_scores(
+                scores, grad, weight, state["average"], state["variance"], step, damping
             )
-            weight, grad = self.weights.get(id(parameter)), local(parameter.grad)
-            kernels.update_scores(scores, grad, weight, state["average"], state["variance"], step)
 
 
-def _centres(methods: list[DoubleScorePruning]) -> dict[DoubleScorePruning, float]:
+def _centre(method: DoubleScorePruning) -> float:
     """Where the competitors lie. Under an amount any centre will do, if its tensors share it."""
-
-    def centre(method: DoubleScorePruning) -> float:
-        source = method if method.budget is None else method.budget.members[0]
-        values = source.scores if source.competitors is None else source.competitors
-        return float(gathered(values.detach().abs().sum())) / max(values.numel(), 1)
-
-    return {method: centre(method) for method in methods}
+    source = method if method.budget is None else method.budget.members[0]
+    values = source.scores if source.competitors is None else source.competitors
+    return float(gathered(values.detach().abs().sum())) / max(values.numel(), 1)
 
 
 @contextlib.contextmanager
-def fused_gradients(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Leave the product with W to the update, which saves the backward pass a trip to memory."""
+def deferred_gradients(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Hand dL/d(W ⊙ H) itself to the optimizer, which damps it and saves a trip to memory."""
     methods = []
     if isinstance(optimizer, ScoreOptimizer):
         for site in (target.site for target in targets_of(model)):
-            if not isinstance(method := site.masking, DoubleScorePruning) or site.beneath:
-                continue
-            if kernels.cpu_kernels(site.weight) and site.weight.dtype == torch.float32:
-                optimizer.weights[id(method.scores)] = site.weight
+            if isinstance(method := site.masking, DoubleScorePruning) and not site.beneath:
+                optimizer.defer(method, site.weight)
                 method.rule = Rule.DEFERRED
                 methods.append(method)
     try:
         yield
     finally:
         for method in methods:
-            method.rule = Rule.MAGNITUDE
+            del method.rule
 
 
 def default_optimizers(
-    model: nn.Module, lr: float | None, weight_lr: float | None
+    model: nn.Module, lr: float | None, weight_lr: float | None, steps: int
 ) -> list[torch.optim.Optimizer]:
     """One optimizer for the scores and one for whatever else is trainable, where there are any."""
     for rate in (lr, weight_lr):
@@ -117,7 +137,7 @@ def default_optimizers(
         raise ValueError("there is nothing to train; call torchprune_ds.double_score(model) first")
     optimizers: list[torch.optim.Optimizer] = []
     if methods:
-        optimizers.append(ScoreOptimizer(methods, lr or SCORE_LR))
+        optimizers.append(ScoreOptimizer(methods, lr, steps))
     if others:
         optimizers.append(
             torch.optim.Adam(
@@ -127,9 +147,11 @@ def default_optimizers(
     return optimizers
 
 
-def rate_factor(step: int, steps_per_epoch: int | None, epochs: int) -> float:
-    """Linear warm-up times cosine decay. The rate is constant until an epoch's length is known."""
-    if steps_per_epoch is None:
+def rate_factor(optimizer: torch.optim.Optimizer, step: int, total: int | None) -> float:
+    """Linear warm-up times a decay to zero. The rate is constant until `total` is known."""
+    if total is None:
         return 1.0
-    total = steps_per_epoch * epochs
-    return min((step + 1) / (WARMUP * total), 1) * cosine_decay(step / total)
+    progress = min(step / total, 1)
+    # A mask needs longer than weights do to stop flipping.
+    decay = (1 - progress) ** 2 if isinstance(optimizer, ScoreOptimizer) else cosine_decay(progress)
+    return min((step + 1) / (WARMUP * total), 1) * decay

@@ -73,7 +73,7 @@ def scores_for_mask(
 
     Args:
         mask: booleans, or zeros and ones.
-        T: competitors to keep as they are, finite and without a zero. By default all are 0.02.
+        T: competitors to keep as they are, finite and without a zero. By default all are 0.03.
         margin: the distance of the scores from p, as a fraction of p.
 
     Example:
@@ -85,7 +85,7 @@ def scores_for_mask(
     if not 0 <= margin <= 1:
         raise ValueError(f"margin must lie between 0 and 1, got {margin!r}")
     if T is None:
-        T = torch.full(mask.shape, 0.02, dtype=torch.float32, device=mask.device)
+        T = torch.full(mask.shape, 0.03, dtype=torch.float32, device=mask.device)
     check_competitors(T)
     check_same_shape("T", T, "mask", mask)
     if mask.numel() == 0:

@@ -1,5 +1,6 @@
 """The little that differs when a model runs in several processes."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -28,21 +29,25 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def split_sharded_top_k(scores: Sequence[Any], keep: int) -> Tensor:
-    """``kernels.split_top_k`` for sharded scores. Only counts travel between the ranks."""
+def sum_over_shards(like: Any, values: Tensor) -> Tensor:
+    """Add up `values` over the ranks that hold the different parts of `like`."""
+    if not is_sharded(like):
+        return values
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
+    partial = [Replicate() if p.is_replicate() else Partial() for p in like.placements]
+    return DTensor.from_local(values, like.device_mesh, partial).full_tensor()
+
+
+def split_sharded_top_k(scores: Sequence[Any], keep: int) -> Tensor:
+    """``kernels.split_top_k`` for sharded scores. Only counts travel between the ranks."""
     layouts = {(s.device_mesh, s.placements) if is_sharded(s) else None for s in scores}
     if len(layouts) > 1:
         raise RuntimeError(
             "tensors that share an amount must all be sharded over the same mesh; "
             "call fully_shard on the whole model, or exclude the others from double_score"
         )
-    partial = [Replicate() if p.is_replicate() else Partial() for p in scores[0].placements]
-
-    def total(counts: Tensor) -> Tensor:
-        return DTensor.from_local(counts, scores[0].device_mesh, partial).full_tensor()
-
+    total = functools.partial(sum_over_shards, scores[0])
     return portable.split_top_k(list(map(local, scores)), keep, False, total)
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import optim
 from .batches import LossFn, Objective
@@ -45,11 +45,15 @@ class State:
     history: History = field(default_factory=History)
 
     @property
+    def total_steps(self) -> int | None:
+        return self.steps_per_epoch and self.steps_per_epoch * self.epochs
+
+    @property
     def known_progress(self) -> float:
         """The fraction of training that is done."""
-        if self.steps_per_epoch is None:
+        if self.total_steps is None:
             raise ValueError("this schedule needs batches with a length, or steps_per_epoch")
-        return self.step / (self.steps_per_epoch * self.epochs)
+        return self.step / self.total_steps
 
 
 class Hook:
@@ -59,7 +63,10 @@ class Hook:
         """Before the forward pass."""
 
     def after_backward(self, state: State) -> None:
-        """The gradients are ready. Set ``state.skip_update`` to leave this update out."""
+        """The gradients are ready. Set ``state.skip_update`` to leave this update out.
+
+        Under the default optimizer, ``scores.grad`` is still the gradient of W ⊙ H.
+        """
 
     def after_step(self, state: State) -> None:
         """After the update."""
@@ -82,7 +89,7 @@ def fit(
     hooks: Sequence[Hook] = (),
     progress: bool = True,
 ) -> History:
-    """Train whatever is trainable in `model`, on its device, with warm-up and cosine decay.
+    """Train whatever is trainable in `model`, on its device, with warm-up and decay of the rate.
 
     Args:
         model: a masked or plain model. It may be compiled, or wrapped by DDP or FSDP2.
@@ -92,8 +99,9 @@ def fit(
         loss_fn: called as ``loss_fn(output, target)``. The default is the model's own loss if it
             returns one, and otherwise cross-entropy with label smoothing of 0.1.
         validation: batches to evaluate after every epoch.
-        lr: the peak rate of the scores, or of the weights if there are no scores.
-        weight_lr: the peak rate of every other trainable parameter.
+        lr: the peak rate of the scores, or of the weights if there are no scores. For scores it
+            defaults to 0.012 / √steps, or 0.007 / √steps after ``start="dense"``.
+        weight_lr: the peak rate of every other trainable parameter, by default 0.001.
         optimizer: your own, in place of those two. Its rates are the peaks, and are restored.
         steps_per_epoch: end an epoch after this many batches, drawing on from where the last ended.
         hooks: :class:`Hook` objects.
@@ -110,24 +118,22 @@ def fit(
             )
     if optimizer is not None and (lr is not None or weight_lr is not None):
         raise ValueError("give either an optimizer or learning rates, not both")
-    optimizers = [optimizer] if optimizer else optim.default_optimizers(model, lr, weight_lr)
+    steps = planned_steps(batches, epochs, steps_per_epoch)
+    optimizers = [optimizer] if optimizer else optim.default_optimizers(model, lr, weight_lr, steps)
     state = State(model, optimizers, epochs, steps_per_epoch or _length(batches))
     objective = Objective(model, loss_fn, LABEL_SMOOTHING)
-    total = state.steps_per_epoch and state.steps_per_epoch * epochs
     with (
         in_mode(model, training=True),
         torch.enable_grad(),
         _peak_rates(optimizers) as peaks,
-        # A hook may look at the gradients, so it must find them complete.
-        contextlib.nullcontext() if hooks else optim.fused_gradients(model, optimizers[0]),
-        progress_bar("training", total, progress) as bar,
+        optim.deferred_gradients(model, optimizers[0]),
+        progress_bar("training", state.total_steps, progress) as bar,
     ):
         for epoch_batches in itertools.islice(_epochs(batches, steps_per_epoch), epochs):
             tally = Tally(model)
             for batch in epoch_batches:
-                factor = optim.rate_factor(state.step, state.steps_per_epoch, epochs)
-                for group, peak in peaks:
-                    group["lr"] = peak * factor
+                for owner, group, peak in peaks:
+                    group["lr"] = peak * optim.rate_factor(owner, state.step, state.total_steps)
                 _step(state, objective, batch, tally, hooks)
                 bar.advance()
             bar.describe(_end_epoch(state, tally, validation, loss_fn))
@@ -177,10 +183,14 @@ def _end_epoch(
     return f"epoch {state.epoch}/{state.epochs}, {metrics}"
 
 
+def planned_steps(batches: Iterable[Any], epochs: int, steps_per_epoch: int | None = None) -> int:
+    return epochs * (steps_per_epoch or _length(batches) or optim.USUAL_EPOCH)
+
+
 def _length(batches: Iterable[Any]) -> int | None:
     # A DataLoader over an iterable dataset has __len__, but may raise from it.
     with contextlib.suppress(TypeError):
-        return len(batches) or None if isinstance(batches, Sized) else None
+        return len(batches) or None  # type: ignore[arg-type]
     return None
 
 
@@ -205,8 +215,8 @@ def _epochs(batches: Iterable[Any], steps: int | None) -> Iterator[Iterable[Any]
 @contextlib.contextmanager
 def _peak_rates(
     optimizers: list[torch.optim.Optimizer],
-) -> Iterator[list[tuple[dict[str, Any], float | Tensor]]]:
-    peaks = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+) -> Iterator[list[tuple[torch.optim.Optimizer, dict[str, Any], float]]]:
+    peaks = [(owner, group, group["lr"]) for owner in optimizers for group in owner.param_groups]
     for optimizer in optimizers:
         optimizer.zero_grad()
     try:
@@ -214,5 +224,5 @@ def _peak_rates(
     finally:
         for optimizer in optimizers:
             optimizer.zero_grad()
-        for group, peak in peaks:
+        for _, group, peak in peaks:
             group["lr"] = peak

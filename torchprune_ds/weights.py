@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from .pruning.selectors import Selector, choose
+from .pruning.targets import targets_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 DISTRIBUTIONS = ("signed_constant", "kaiming_normal", "kaiming_uniform")
 LEVELS = 1 << 16
 CHUNK = 1 << 20
+# Smaller steps in the logits make the last flips less noisy.
+LAST_LAYER_GAIN = 0.7
 
 
 class Recipe(TypedDict):
@@ -68,10 +71,18 @@ def init_weights(
             )
         if target.site.weight.is_meta:
             raise ValueError(f"{target.name} is on the meta device; call model.to_empty first")
+    last_layer = targets_of(model)[-1].site.module
     for stream, target in enumerate(chosen):
         site = target.site
-        scale = math.sqrt(2 / (site.fan_in * density))
-        recipe = Recipe(distribution=distribution, seed=int(seed), stream=stream, scale=scale)
+        # Kaiming's scale at density ½. A sparser mask picks aligned weights, so it needs less than
+        # the square root that would keep the variance of a random one.
+        scale = 2 / math.sqrt(site.fan_in) * (2 * density) ** (-1 / 3)
+        scale *= LAST_LAYER_GAIN if site.module is last_layer else 1
+        kind = distribution
+        if distribution == "signed_constant" and site.weight.dim() < 2:
+            # Equal biases would put every unit's kink in one of three places.
+            kind, scale = "kaiming_uniform", scale / math.sqrt(3)
+        recipe = Recipe(distribution=kind, seed=int(seed), stream=stream, scale=scale)
         with torch.no_grad():
             site.weight.copy_(draw(recipe, site.weight.shape))
         site.note(recipe=recipe)

@@ -129,7 +129,7 @@ def test_a_used_lstm_can_be_copied_cast_and_trained():
     lstm(x)[0].sum().backward()
     for twin in (copy.deepcopy(lstm), pickle.loads(pickle.dumps(lstm))):
         for scores in tds.score_parameters(twin):
-            scores.data.uniform_(0, 0.1)
+            scores.data.uniform_(0, 0.06)
         expected = masked_by_hand(plain, tds.masks(twin)).double()(x.double())
         torch.testing.assert_close(twin.double()(x.double()), expected)
         tds.remove(twin)(x.double())[0].sum().backward()

@@ -10,6 +10,7 @@ from torch import nn
 
 import torchprune_ds as tds
 from torchprune_ds import kernels
+from torchprune_ds.selection import keep_bits
 
 EDITS = [
     lambda S, T: S.add_(1e-5 * torch.randn_like(S)),
@@ -58,3 +59,59 @@ def test_a_read_only_install_caches_elsewhere(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
     assert run_python("-c", code, cwd=package.parent, env=environment) == "[False, False, True]\n"
     assert list(tmp_path.rglob("*.nbi"))
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (5, 3), (4, 2, 3, 3), (300, 257)])
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize("choice", ["auto", "portable"])
+def test_the_update_against_its_formula(shape, deferred, choice, two_threads):
+    scores, grad, weight, average = (torch.randn(shape) for _ in range(4))
+    rows = shape[0] if shape else 1
+    variance, damping = torch.rand(rows), None
+    S, G, W, M = (t.double().reshape(rows, -1) for t in (scores, grad, weight, average))
+    if deferred and len(shape) > 1:
+        basis = torch.linalg.qr(torch.randn(G.shape[1], min(9, G.shape[1]))).Q.T.contiguous()
+        damping = kernels.portable.Damping(basis, torch.rand(len(basis)), torch.ones_like(basis))
+        U = basis.double()
+        image = 1 + U @ G.T @ G
+        G = G @ (torch.eye(G.shape[1]) - U.T @ damping.shrink.double().diag() @ U)
+    slope = G * (W if deferred else S.sign())
+    V = 0.9 * variance + 0.1 * slope.square().mean(1)
+    M = 0.7 * M + 0.3 * slope
+    S = (S.abs() - 0.2 * (S.abs() - 0.5) - 0.4 * M / V.sqrt()[:, None]).clamp(min=0)
+
+    step = kernels.portable.ScoreStep(
+        rate=0.4, momentum=0.7, variance_decay=0.9, pull=0.2, centre=0.5
+    )
+    with tds.use_kernels(choice):
+        kernels.update_scores(
+            scores, grad, weight if deferred else None, average, variance, step, damping
+        )
+    torch.testing.assert_close([scores, average], [t.float().view(shape) for t in (S, M)])
+    torch.testing.assert_close(variance, V.float())
+    if damping is not None:
+        torch.testing.assert_close(damping.image, image.float(), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("size", [1, 64, 77, 100_003])
+def test_a_packed_mask_and_its_gradient(size, dtype, two_threads):
+    mask, weight = torch.rand(size) < 0.5, torch.randn(size, dtype=dtype, requires_grad=True)
+    result = keep_bits(weight, kernels.portable.pack_bits(mask))
+    result.backward(weight.detach())
+    assert_equal([result, weight.grad], [weight * mask] * 2)
+
+
+def test_recycled_memory_never_overwrites_a_tensor_that_is_still_held():
+    layer = tds.double_score(nn.Linear(300, 300, bias=False))
+    (scores,) = tds.score_parameters(layer)
+    address = layer.weight.data_ptr()
+    assert layer.weight.data_ptr() == address
+    held = []
+    for hold in (lambda: layer.weight, lambda: layer.weight.detach()[1:], lambda: scores.grad):
+        for _ in range(2):
+            layer.zero_grad()
+            scores.data.uniform_(0, 0.06)
+            layer(torch.randn(2, 300)).sum().backward()
+            held.append((tensor := hold(), tensor.clone()))
+    assert all(torch.equal(tensor, copy) for tensor, copy in held)

@@ -15,10 +15,10 @@ from torch import nn
 from ..batches import LossFn, map_tensors
 from ..evaluation import evaluate
 from ..files import replacing
-from ..optim import SCORE_LR, WEIGHT_LR
+from ..optim import WEIGHT_LR, score_lr
 from ..report import progress_bar
 from ..ticket.file import bytes_of
-from ..training import fit
+from ..training import fit, planned_steps
 from ..weights import init_weights
 from .data import Splits
 from .registry import METHODS, find_masks, strong_ticket, trains, weak_ticket
@@ -75,7 +75,8 @@ class Comparison:
         method, density, seed = settings["method"], settings["density"], settings["seed"]
         model, data = self._model(settings["init"], density, seed), self.splits(seed)
         if method in ("double_score", "edge_popup"):
-            options = {"lr": settings["factor"] * SCORE_LR, **self.fit_options}
+            usual = score_lr(planned_steps(data.train, self.fit_options["epochs"]))
+            options = {"lr": settings["factor"] * usual, **self.fit_options}
         else:
             options = {"weight_lr": settings["factor"] * WEIGHT_LR, **self.fit_options}
         amount = None if density is None else 1.0 - density

@@ -134,10 +134,11 @@ def update_scores(
     scores: Tensor,
     grad: Tensor,
     weight: Tensor | None,
-    average: Tensor | None,
+    average: Tensor,
     variance: Tensor,
     step: portable.ScoreStep,
+    damping: portable.Damping | None,
 ) -> None:
     """The step of ``fit``'s optimizer. The implementations agree to within rounding."""
     kernels = cpu_kernels(scores, grad) or portable
-    kernels.update_scores(scores, grad, weight, average, variance, step)
+    kernels.update_scores(scores, grad, weight, average, variance, step, damping)

@@ -140,20 +140,22 @@ def update_scores(
     scores: Tensor,
     grad: Tensor,
     weight: Tensor | None,
-    average: Tensor | None,
+    average: Tensor,
     variance: Tensor,
     step: portable.ScoreStep,
+    damping: portable.Damping | None,
 ) -> None:
-    if not same_dense_layout(scores, scores if average is None else average):
-        portable.update_scores(scores, grad, weight, average, variance, step)
+    # The loops take three directions at a time, and meet their entries in flat order.
+    unusual = damping is not None and (len(damping.basis) % 3 or not scores.is_contiguous())
+    if unusual or not same_dense_layout(scores, average):
+        portable.update_scores(scores, grad, weight, average, variance, step, damping)
         return
-    grad, weight = (
-        like_scores(grad, scores),
-        None if weight is None else like_scores(weight, scores),
-    )
-    tensors = scores, grad, weight, average, variance
+    grad = like_scores(grad, scores)
+    weight = None if weight is None else like_scores(weight, scores)
+    tensors = scores, grad, weight, average, variance, *(damping or (None, None, None))
     addresses = tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    rows, size = len(variance), scores.numel()
+    size = scores.numel()
+    shape = len(variance), size // len(variance), 0 if damping is None else len(damping.basis)
     settings = *map(float, step), portable.VARIANCE_FLOOR
-    steps.update_scores(addresses, rows, size // rows, settings, threads_for(size))
+    steps.update_scores(addresses, shape, settings, threads_for(size))
     torch.autograd.graph.increment_version(scores)

@@ -129,6 +129,15 @@ class ScoreStep(NamedTuple):
     centre: float
 
 
+class Damping(NamedTuple):
+    """Each row of a gradient loses the fraction `shrink` of its part along each row of `basis`."""
+
+    basis: Tensor
+    shrink: Tensor
+    # If given, gains ``basis @ grad.T @ grad``.
+    image: Tensor | None
+
+
 # Added to every variance, so that none decays to zero or into the slow denormal range.
 VARIANCE_FLOOR = 1e-30
 
@@ -137,16 +146,22 @@ def update_scores(
     scores: Tensor,
     grad: Tensor,
     weight: Tensor | None,
-    average: Tensor | None,
+    average: Tensor,
     variance: Tensor,
     step: ScoreStep,
+    damping: Damping | None,
 ) -> None:
     """One step on ``|S|``. With a `weight`, `grad` is that of W ⊙ H, and otherwise that of S."""
+    if damping is not None:
+        rows = grad.flatten(1)
+        along = rows @ damping.basis.T
+        if damping.image is not None:
+            damping.image.addmm_(along.T, rows)
+        grad = rows.addmm(along * damping.shrink, damping.basis, alpha=-1).view(grad.shape)
     slope = torch.where(scores < 0, -grad, grad) if weight is None else grad * weight
     squares = slope.square().reshape(len(variance), -1).mean(1)
     variance.lerp_(squares + VARIANCE_FLOOR, 1 - step.variance_decay)
-    if average is not None:
-        slope = average.lerp_(slope, 1 - step.momentum)
+    average.lerp_(slope, 1 - step.momentum)
     scale = variance.rsqrt().view(scores.shape[:1] + (1,) * (scores.dim() - 1))
     scores.abs_().mul_(1 - step.pull).add_(step.pull * step.centre)
-    scores.addcmul_(slope, scale, value=-step.rate).clamp_(min=0)
+    scores.addcmul_(average, scale, value=-step.rate).clamp_(min=0)

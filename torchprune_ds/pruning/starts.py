@@ -13,7 +13,7 @@ Start = Literal["random", "dense"] | Tensor
 
 # Competitors lie within SPREAD of THRESHOLD, and fresh scores within BAND of it.
 THRESHOLD = 0.03
-SPREAD = 0.001
+SPREAD = 0.002
 BAND = 0.003
 
 
@@ -57,10 +57,12 @@ def draw_scores(
         order = _magnitude_ranks(weight, generator)
         return laid_out_like(weight, THRESHOLD + BAND * torch.where(mask, 0.1 + order, order - 1.1))
     scores, _ = scores_for_mask(mask, competitors, margin=0.1 * BAND / THRESHOLD)
-    # Moving a kept score up or a dropped one down changes no entry. Small weights flip first.
+    # Raising a kept score changes no entry. A large weight must be far harder to drop than a small
+    # one: its gradient is larger too, and a transformer does not survive losing its outliers.
     sizes = weight.detach().abs().float().nan_to_num(0, 0)
-    order = (sizes / (2 * sizes.mean()).clamp(min=1e-30)).clamp(max=1)
-    moved = scores * (1 + BAND / THRESHOLD * torch.where(mask, order, order - 1))
+    lead = (sizes / sizes.mean().clamp(min=1e-30)).square()
+    moved = scores * (1 + BAND / THRESHOLD * torch.where(mask, lead, -0.5))
+    moved.clamp_(max=torch.finfo(torch.float32).max)
     return laid_out_like(weight, moved)
 
 

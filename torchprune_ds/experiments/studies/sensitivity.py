@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from ...optim import SCORE_LR
+from ...optim import score_lr
 from ...pruning.method import DoubleScorePruning
 from ...pruning.models import double_score, edge_popup
+from ...training import planned_steps
 from ..runs import Report, mean_and_spread, new_figure, plot_series
 from .setup import Setup
 
@@ -32,7 +33,8 @@ def sensitivity(setup: Setup) -> Report:
                 with torch.no_grad():
                     for scores in layer.parameters():
                         scores.mul_(scale)
-        return setup.train(model, seed, lr=factor * SCORE_LR)
+        usual = score_lr(planned_steps(setup.splits(seed).train, setup.epochs))
+        return setup.train(model, seed, lr=factor * usual)
 
     figure = new_figure(10, 3.4)
     data: dict[str, Any] = {}
