@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from . import kernels
 from .damping import Damper
+from .evaluation import BatchNorm
 from .kernels.portable import ScoreStep
 from .pruning.method import DoubleScorePruning
 from .pruning.targets import targets_of
@@ -20,7 +21,7 @@ from .sharding import gathered, local, sum_over_shards
 
 # Scores move as a random walk does, so their rate is this reach over the root of the step count.
 REACH = 0.012
-DENSE_START_REACH = 0.007
+GENTLE_REACH = 0.002
 # What an epoch is taken to be if the batches have no length.
 USUAL_EPOCH = 500
 WEIGHT_LR = 1e-3
@@ -33,8 +34,8 @@ PULL = 1.2e-3
 SMALL_TENSOR_BOOST = 0.4
 
 
-def score_lr(steps: int, started_dense: bool = False) -> float:
-    return (DENSE_START_REACH if started_dense else REACH) / math.sqrt(steps)
+def score_lr(steps: int, gentle: bool = False) -> float:
+    return (GENTLE_REACH if gentle else REACH) / math.sqrt(steps)
 
 
 class ScoreOptimizer(torch.optim.Optimizer):
@@ -43,10 +44,13 @@ class ScoreOptimizer(torch.optim.Optimizer):
     Without the pull, a score that was useful early drifts too far away ever to flip again.
     """
 
-    def __init__(self, methods: list[DoubleScorePruning], lr: float | None, steps: int) -> None:
+    def __init__(
+        self, methods: list[DoubleScorePruning], lr: float | None, steps: int, gentle: bool
+    ) -> None:
+        self.gentle = gentle
         groups = []
         for method in methods:
-            rate = lr or score_lr(steps, method.started_dense)
+            rate = lr or score_lr(steps, gentle)
             if method.budget is not None:
                 # At one rate, large tensors would starve small ones, the last layer above all.
                 largest = max(member.shape.numel() for member in method.budget.members)
@@ -62,13 +66,8 @@ class ScoreOptimizer(torch.optim.Optimizer):
     def defer(self, method: DoubleScorePruning, weight: Tensor) -> None:
         scores = method.scores
         self.weights[id(scores)] = weight
-        # Damping gained nothing under an amount, or from trained weights.
-        if (
-            scores.dim() > 1
-            and scores.numel()
-            and method.budget is None
-            and not method.started_dense
-        ):
+        # Damping gained nothing under a global amount, and it harms fragile weights.
+        if scores.dim() > 1 and scores.numel() and method.budget is None and not self.gentle:
             total = functools.partial(sum_over_shards, scores)
             self.dampers[id(scores)] = Damper(scores.shape[1:].numel(), scores.device, total)
 
@@ -137,7 +136,10 @@ def default_optimizers(
         raise ValueError("there is nothing to train; call torchprune_ds.double_score(model) first")
     optimizers: list[torch.optim.Optimizer] = []
     if methods:
-        optimizers.append(ScoreOptimizer(methods, lr, steps))
+        # BatchNorm absorbs the shift that a flip causes. Trained weights without it are fragile.
+        normalised = any(isinstance(module, BatchNorm) for module in model.modules())
+        gentle = not normalised and any(method.warm_start for method in methods)
+        optimizers.append(ScoreOptimizer(methods, lr, steps, gentle))
     if others:
         optimizers.append(
             torch.optim.Adam(

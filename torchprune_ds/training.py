@@ -100,7 +100,8 @@ def fit(
             returns one, and otherwise cross-entropy with label smoothing of 0.1.
         validation: batches to evaluate after every epoch.
         lr: the peak rate of the scores, or of the weights if there are no scores. For scores it
-            defaults to 0.012 / √steps, or 0.007 / √steps after ``start="dense"``.
+            defaults to 0.012 / √steps, or a sixth of that after a dense or given start in a model
+            without BatchNorm.
         weight_lr: the peak rate of every other trainable parameter, by default 0.001.
         optimizer: your own, in place of those two. Its rates are the peaks, and are restored.
         steps_per_epoch: end an epoch after this many batches, drawing on from where the last ended.

@@ -90,7 +90,8 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
         self.amount = amount
         self.budget: Budget | None = None
         self.is_live = tensor is not None
-        self.started_dense = isinstance(start, str) and start == "dense"
+        # Whether the first mask is worth something already, and so should be changed with care.
+        self.warm_start = not (isinstance(start, str) and start == "random")
         if tensor is None:
             self.search, self.given_competitors = search, competitors
             return
@@ -173,6 +174,7 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
     def restart(self, weight: Tensor, start: starts.Start) -> None:
         """Set the scores anew. The competitors stay."""
         self.scores.copy_(starts.draw_scores(weight, start, self.competitors, torch.Generator()))
+        self.warm_start = True
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -180,7 +182,7 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
         if self.competitors is not None:
             self.competitors.uniform_(*starts.around_threshold(starts.SPREAD))
         self.scores.uniform_(*starts.around_threshold(starts.BAND))
-        if self.started_dense:
+        if self.warm_start:
             self.scores.add_(starts.BAND + 2 * starts.SPREAD)
 
     def extra_repr(self) -> str:

@@ -59,8 +59,8 @@ def draw_scores(
     scores, _ = scores_for_mask(mask, competitors, margin=0.1 * BAND / THRESHOLD)
     # Raising a kept score changes no entry. A large weight must be far harder to drop than a small
     # one: its gradient is larger too, and a transformer does not survive losing its outliers.
-    sizes = weight.detach().abs().float().nan_to_num(0, 0)
-    lead = (sizes / sizes.mean().clamp(min=1e-30)).square()
+    squares = weight.detach().float().square().nan_to_num_(0, 0, 0)
+    lead = squares / squares.mean().clamp(min=1e-30)
     moved = scores * (1 + BAND / THRESHOLD * torch.where(mask, lead, -0.5))
     moved.clamp_(max=torch.finfo(torch.float32).max)
     return laid_out_like(weight, moved)
