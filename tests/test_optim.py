@@ -8,6 +8,7 @@ from torch import nn
 import torchprune_ds as tds
 from torchprune_ds import kernels
 from torchprune_ds.damping import Damper
+from torchprune_ds.optim import default_optimizers
 
 BATCHES = batches_of((2, 5, 5))
 
@@ -57,3 +58,20 @@ def test_noise_does_not_make_the_density_drift(lr):
     batches = [(torch.randn(8, 64), torch.randn(8, 64)) for _ in range(500)]
     tds.fit(layer, batches, epochs=1, lr=lr, loss_fn=lambda output, noise: (output * noise).sum())
     assert tds.summary(layer).density == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_long_fit_leaves_a_dense_start_alone_where_there_is_no_gradient():
+    layer = tds.double_score(nn.Linear(6, 3), start="dense")
+    before = copy.deepcopy(tds.score_parameters(layer))
+    tds.fit(layer, batches_of(), epochs=50, loss_fn=lambda output, _: 0 * output.sum())
+    torch.testing.assert_close(tds.score_parameters(layer), before)
+
+
+@pytest.mark.parametrize(
+    ("start", "normalised", "reach"),
+    [("random", False, 0.012), ("dense", True, 0.012), ("dense", False, 0.002)],
+)
+def test_the_default_rate(start, normalised, reach):
+    model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3) if normalised else nn.LayerNorm(3))
+    (optimizer,) = default_optimizers(tds.double_score(model, start=start), None, None, steps=100)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(reach / 10)

@@ -45,19 +45,21 @@ class ScoreOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, methods: list[DoubleScorePruning], lr: float | None, steps: int, gentle: bool
+        self, methods: list[DoubleScorePruning], lr: float | None, steps: int, normalised: bool
     ) -> None:
-        self.gentle = gentle
+        warm = any(method.warm_start for method in methods)
+        # BatchNorm absorbs the shift that a flip causes. Trained weights without it are fragile.
+        self.gentle = warm and not normalised
         groups = []
         for method in methods:
-            rate = lr or score_lr(steps, gentle)
+            rate = lr or score_lr(steps, self.gentle)
             if method.budget is not None:
                 # At one rate, large tensors would starve small ones, the last layer above all.
                 largest = max(member.shape.numel() for member in method.budget.members)
                 rate *= (largest / max(method.shape.numel(), 1)) ** SMALL_TENSOR_BOOST
-            groups.append(
-                {"params": [method.scores], "lr": rate, "peak": rate, "centre": _centre(method)}
-            )
+            group = {"params": [method.scores], "lr": rate, "centre": _centre(method)}
+            # The pull would in time erase a start that is worth keeping.
+            groups.append(group | {"pull_per_lr": 0.0 if warm else PULL / rate})
         super().__init__(groups, {})
         # By the id of the scores whose gradient is deferred: W, and what damps that gradient.
         self.weights: dict[int, Tensor] = {}
@@ -87,7 +89,7 @@ class ScoreOptimizer(torch.optim.Optimizer):
         damper = self.dampers.get(id(parameter))
         damping = None if damper is None else damper.at(count)
         rate = group["lr"] * math.sqrt(1 - VARIANCE_DECAY**count) / (1 - MOMENTUM**count)
-        pull = PULL * group["lr"] / group["peak"]
+        pull = group["pull_per_lr"] * group["lr"]
         step = ScoreStep(rate, MOMENTUM, VARIANCE_DECAY, pull, group["centre"])
         if scores.numel():
             weight = local(self.weights.get(id(parameter)))
@@ -136,16 +138,11 @@ def default_optimizers(
         raise ValueError("there is nothing to train; call torchprune_ds.double_score(model) first")
     optimizers: list[torch.optim.Optimizer] = []
     if methods:
-        # BatchNorm absorbs the shift that a flip causes. Trained weights without it are fragile.
         normalised = any(isinstance(module, BatchNorm) for module in model.modules())
-        gentle = not normalised and any(method.warm_start for method in methods)
-        optimizers.append(ScoreOptimizer(methods, lr, steps, gentle))
+        optimizers.append(ScoreOptimizer(methods, lr, steps, normalised))
     if others:
-        optimizers.append(
-            torch.optim.Adam(
-                others, weight_lr or (None if methods else lr) or WEIGHT_LR, fused=True
-            )
-        )
+        rate = weight_lr or (None if methods else lr) or WEIGHT_LR
+        optimizers.append(torch.optim.Adam(others, rate, fused=True))
     return optimizers
 
 

@@ -167,7 +167,7 @@ def _parametrized_class(plain: Any, names: list[str]) -> Any:
 
 
 def new_parametrized(plain: type, names: list[str]) -> Any:
-    """Pickles refer to this function by name, so it must stay importable from here."""
+    """An empty module for a copy or a pickle to fill."""
     return object.__new__(_parametrized_class(plain, names))
 
 

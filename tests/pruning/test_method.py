@@ -240,3 +240,19 @@ def test_a_method_of_the_wrong_shape_or_without_scores_is_refused():
     for method in (DoubleScorePruning(torch.ones(6, 3)), DoubleScorePruning()):
         with unchanged(layer), pytest.raises((ValueError, TypeError), match="shape|has no scores"):
             parametrize.register_parametrization(layer, "weight", method)
+
+
+def test_a_random_start_lies_among_given_competitors():
+    layer = nn.Linear(40, 40)
+    method = DoubleScorePruning.apply(layer, "weight", competitors=100 * torch.rand(40, 40) + 1)
+    assert 0.4 < method.mask.float().mean() < 0.6
+
+
+def test_conversions_that_swap_tensors():
+    layer = nn.Linear(6, 3)
+    mask = DoubleScorePruning.apply(layer, "weight").mask
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        assert_equal(layer.double().weight != 0, mask)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)

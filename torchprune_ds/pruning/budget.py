@@ -59,7 +59,7 @@ class Budget:
 
         The first tensor read after a backward pass is taken to be the first of every pass.
         """
-        if self.leader is not None and self.leader is not member:
+        if torch.compiler.is_compiling() or not (self.leader is None or self.leader is member):
             return False
         self.leader = member
         if not any(is_sharded(other.scores) for other in self.members):

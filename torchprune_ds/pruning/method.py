@@ -112,7 +112,10 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
             rivals = starts.laid_out_like(tensor, competitors.detach())
         elif amount is None:
             rivals = starts.draw_competitors(tensor, generator)
-        self.scores = nn.Parameter(starts.draw_scores(tensor, start, rivals, generator))
+        scores = starts.draw_scores(tensor, start, rivals, generator)
+        if isinstance(competitors, Tensor) and not self.warm_start:
+            scores *= competitors.detach().abs().float().median() / starts.THRESHOLD
+        self.scores = nn.Parameter(scores)
         # A Parameter, because DDP sends buffers at every step and FSDP does not shard them.
         frozen = None if rivals is None else nn.Parameter(rivals, requires_grad=False)
         self.register_parameter("competitors", frozen)
@@ -138,9 +141,7 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
                 f"scores must stay float32 but are {scores.dtype}, which would change the mask; "
                 "use torch.autocast or cast the model itself"
             )
-        leads = (
-            budget is not None and not torch.compiler.is_compiling() and budget.starts_pass(self)
-        )
+        leads = budget is not None and budget.starts_pass(self)
         result = selection.straight_through(
             weight, scores, self.competitors, self.keep, self.rule, self.allocator(scores)
         )

@@ -11,7 +11,8 @@ from ..selection import check_finite, scores_for_mask
 
 Start = Literal["random", "dense"] | Tensor
 
-# Competitors lie within SPREAD of THRESHOLD, and fresh scores within BAND of it.
+# Competitors lie within SPREAD of THRESHOLD, and fresh scores within BAND of it. That is far from
+# zero, because |S| bounces off zero and would drift upward, taking the density with it.
 THRESHOLD = 0.03
 SPREAD = 0.002
 BAND = 0.003
