@@ -56,4 +56,8 @@ def test_links_and_named_tests_exist():
 
 def test_the_reference_names_everything_public():
     reference = TEXTS[TESTS.parent / "docs/api.md"]
-    assert [name for name in tds.__all__ + tds.methods.__all__ if not re.search(rf"[`.]{name}\b", reference)] == []
+    assert [
+        name
+        for name in tds.__all__ + tds.methods.__all__
+        if not re.search(rf"[`.]{name}\b", reference)
+    ] == []

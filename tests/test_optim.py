@@ -39,7 +39,7 @@ def test_fit_takes_the_same_steps_on_every_path(variant):
     with tds.use_kernels("portable" if variant == "portable" else "auto"):
         tds.fit(runner, BATCHES, epochs=1, hooks=[tds.Hook()] * (variant == "hooked"))
     torch.testing.assert_close(
-        tds.score_parameters(twin), tds.score_parameters(model), rtol=0, atol=5e-4
+        tds.score_parameters(twin), tds.score_parameters(model), rtol=0, atol=2e-5
     )
 
 

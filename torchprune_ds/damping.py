@@ -26,11 +26,11 @@ class Damper:
     def __init__(self, width: int, device: torch.device, total: Callable[[Tensor], Tensor]) -> None:
         generator = torch.Generator().manual_seed(0)
         shape = min(DIRECTIONS + 1, width), width
-        self.image = torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
+        start = torch.randn(shape, generator=generator, dtype=torch.float32)
+        self.basis = torch.linalg.qr(start.T).Q.T.contiguous().to(device)
+        self.image = torch.zeros_like(self.basis)
+        self.shrink = self.basis.new_zeros(len(self.basis))
         self.total = total
-        self._renew(self.image)
-        self.image.zero_()
-        self.shrink.zero_()
 
     def at(self, step: int) -> Damping:
         """What to apply at this step. Steps count from 1."""
@@ -40,8 +40,9 @@ class Damper:
         return Damping(self.basis, self.shrink, self.image.mul_(MEMORY) if observing else None)
 
     def _renew(self, image: Tensor) -> None:
-        basis, triangle = torch.linalg.qr(image.T)
-        energy = triangle.diagonal().abs()
-        energy = energy + 1e-3 * energy.max() + 1e-30
+        # Without a floor, rounding noise would choose the directions that the gradient lacks.
+        floor = 1e-3 * image.norm(dim=1).max() + 1e-15
+        basis, triangle = torch.linalg.qr((image + floor * self.basis).T)
+        energy = triangle.diagonal().abs().clamp(min=floor)
         self.basis = (basis * torch.where(triangle.diagonal() < 0, -1, 1)).T.contiguous()
         self.shrink = 1 - (energy.min() / energy).sqrt()

@@ -48,7 +48,8 @@ class ScoreOptimizer(torch.optim.Optimizer):
         self, methods: list[DoubleScorePruning], lr: float | None, steps: int, normalised: bool
     ) -> None:
         warm = any(method.warm_start for method in methods)
-        # BatchNorm absorbs the shift that a flip causes. Trained weights without it are fragile.
+        # BatchNorm absorbs the shift that a flip causes. Trained weights without it are fragile:
+        # they need a lower rate, and damping harms them.
         self.gentle = warm and not normalised
         groups = []
         for method in methods:
@@ -68,8 +69,7 @@ class ScoreOptimizer(torch.optim.Optimizer):
     def defer(self, method: DoubleScorePruning, weight: Tensor) -> None:
         scores = method.scores
         self.weights[id(scores)] = weight
-        # Damping gained nothing under a global amount, and it harms fragile weights.
-        if scores.dim() > 1 and scores.numel() and method.budget is None and not self.gentle:
+        if scores.dim() > 1 and scores.numel() and not self.gentle:
             total = functools.partial(sum_over_shards, scores)
             self.dampers[id(scores)] = Damper(scores.shape[1:].numel(), scores.device, total)
 

@@ -1,5 +1,6 @@
 """Run under torchrun with two ranks: DDP and FSDP2 against one process on the joined batch."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -75,5 +76,7 @@ with pytest.raises(ValueError, match="before calling fully_shard"):
 with pytest.raises(TypeError, match="autocast"):
     shard(build(None), mp_policy=MixedPrecisionPolicy(torch.bfloat16))(INPUTS[0])
 
-dist.destroy_process_group()
-print("ok")
+dist.barrier()
+print("ok", flush=True)
+# Gloo's threads sometimes abort while the interpreter shuts down.
+os._exit(0)

@@ -130,7 +130,8 @@ class Comparison:
     def report(self, weak: bool = False, methods: Iterable[str] = METHODS) -> Report:
         if unknown := [name for name in methods if name not in METHODS]:
             raise ValueError(f"unknown method {unknown[0]!r}; choose from {', '.join(METHODS)}")
-        found = round(self._over_seeds(self.strong, self._tuned("double_score"))["density"], 3)
+        learned = self._over_seeds(self.strong, self._tuned("double_score"))["density"]
+        found = float(f"{learned:.2g}")
         cells = {method: self._cells(method, found, weak) for method in methods}
         tuned_dense = self._best(self.dense, {}, init=self.inits, factor=self.factors)
         return _report(cells, self._over_seeds(self.dense, tuned_dense), found)
