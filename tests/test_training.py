@@ -223,3 +223,13 @@ def test_the_progress_bar_shows_on_a_terminal_only(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     tds.fit(small_mlp(), batches_of(), epochs=2)
     assert "epoch 2/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_fit_inside_autocast_learns(masked):
+    model = tds.init_weights(mlp(6, 64, 3), 0)
+    with torch.autocast("cpu", torch.bfloat16), tds.use_kernels("portable"):
+        history = tds.fit(
+            tds.double_score(model) if masked else model, batches_of(count=40), epochs=3
+        )
+    assert history.loss[-1] < 0.8 * history.loss[0]

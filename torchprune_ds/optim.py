@@ -52,15 +52,18 @@ class ScoreOptimizer(torch.optim.Optimizer):
         # they need a lower rate, and damping harms them.
         self.gentle = warm and not normalised
         groups = []
+        families: dict[object, list[DoubleScorePruning]] = {}
         for method in methods:
-            rate = lr or score_lr(steps, self.gentle)
-            if method.budget is not None:
+            families.setdefault(method.budget or method, []).append(method)
+        for family in families.values():
+            largest, centre = max(method.shape.numel() for method in family), _centre(family[0])
+            for method in family:
                 # At one rate, large tensors would starve small ones, the last layer above all.
-                largest = max(member.shape.numel() for member in method.budget.members)
-                rate *= (largest / max(method.shape.numel(), 1)) ** SMALL_TENSOR_BOOST
-            group = {"params": [method.scores], "lr": rate, "centre": _centre(method)}
-            # The pull would in time erase a start that is worth keeping.
-            groups.append(group | {"pull_per_lr": 0.0 if warm else PULL / rate})
+                boost = max(largest / max(method.shape.numel(), 1), 1) ** SMALL_TENSOR_BOOST
+                rate = (lr or score_lr(steps, self.gentle)) * boost
+                # The pull would in time erase a start that is worth keeping.
+                pull = {"centre": centre, "pull_per_lr": 0.0 if warm else PULL / rate}
+                groups.append({"params": [method.scores], "lr": rate, **pull})
         super().__init__(groups, {})
         # By the id of the scores whose gradient is deferred: W, and what damps that gradient.
         self.weights: dict[int, Tensor] = {}
@@ -75,10 +78,11 @@ class ScoreOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            (scores,) = group["params"]
-            if scores.grad is not None:
-                self._update(scores, group, self.state[scores])
+        with torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False):
+            for group in self.param_groups:
+                (scores,) = group["params"]
+                if scores.grad is not None:
+                    self._update(scores, group, self.state[scores])
 
     def _update(self, parameter: Any, group: dict[str, Any], state: dict[str, Any]) -> None:
         scores, grad = local(parameter), local(parameter.grad)
@@ -100,8 +104,7 @@ class ScoreOptimizer(torch.optim.Optimizer):
 
 def _centre(method: DoubleScorePruning) -> float:
     """Where the competitors lie. Under an amount any centre will do, if its tensors share it."""
-    source = method if method.budget is None else method.budget.members[0]
-    values = source.scores if source.competitors is None else source.competitors
+    values = method.scores if method.competitors is None else method.competitors
     return float(gathered(values.detach().abs().sum())) / max(values.numel(), 1)
 
 

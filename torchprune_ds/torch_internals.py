@@ -159,8 +159,12 @@ def _parametrized_class(plain: Any, names: list[str]) -> Any:
                 state.setdefault(key, state.pop(prefix + name))
         plain._load_from_state_dict(self, state, prefix, *args)
 
+    def refuse_scripting(self: nn.Module) -> None:
+        raise RuntimeError("TorchScript cannot compile a mask; call torchprune_ds.remove first")
+
     members: dict[str, Any] = {name: _parametrized_property(name) for name in names}
     members.update(__reduce_ex__=reduce, _load_from_state_dict=load, __module__=plain.__module__)
+    members["__prepare_scriptable__"] = refuse_scripting
     if issubclass(plain, nn.RNNBase | nn.MultiheadAttention):
         members["forward"] = _reading_once(plain.forward)
     return type(f"Parametrized{plain.__name__}", (plain,), members)

@@ -161,6 +161,8 @@ def _step(
         if not state.skip_update:
             optimizer.step()
         optimizer.zero_grad()
+    # Inside autocast, the next forward pass would reuse its casts of the old weights.
+    torch.clear_autocast_cache()
     state.step += 1
     for hook in hooks:
         hook.after_step(state)

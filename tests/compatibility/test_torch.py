@@ -244,3 +244,8 @@ def test_a_trace_records_the_masking_and_not_an_empty_tensor():
 def test_no_key_looks_like_one_of_torchs_masks(model):
     assert not [key for key in model.state_dict() if key.endswith(("_mask", "_orig"))]
     assert all(buffer.dim() == 0 for buffer in model.buffers())
+
+
+def test_scripting_names_the_way_out(model):
+    with pytest.raises(RuntimeError, match="remove"):
+        torch.jit.script(model)

@@ -156,3 +156,10 @@ def test_bad_input_changes_nothing(call, message):
     model = small_mlp()
     with unchanged(model), pytest.raises((ValueError, TypeError), match=message):
         call(model)
+
+
+def test_a_tensor_that_parametrize_strips_takes_its_share_with_it():
+    model = tds.double_score(small_mlp(), amount=60)
+    nn.utils.parametrize.remove_parametrizations(model[0], "weight")
+    train(model, epochs=3)
+    assert int(model[0].weight.count_nonzero()) + tds.summary(model).total.kept == 33

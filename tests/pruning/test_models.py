@@ -194,3 +194,11 @@ def test_lazy_and_integer_parameters_are_refused():
     model[2].weight = nn.Parameter(torch.ones(3, 9, dtype=torch.int8), requires_grad=False)
     with unchanged(model), pytest.raises(TypeError, match="2.weight has dtype torch.int8"):
         tds.double_score(model)
+
+
+def test_removing_one_owner_of_a_tie_bakes_for_the_other_too():
+    model = tds.double_score(language_model(), include="head")
+    expected = model["embed"].weight
+    tds.remove(model["head"])
+    assert model["embed"].weight is model["head"].weight
+    assert_equal(model["embed"].weight, expected)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.memory import Recycler
 from ..kernels.portable import Allocate, pack_bits, unpack_bits
 from ..selection import keep_bits
-from ..torch_internals import KeepsDtypes
+from ..torch_internals import KeepsDtypes, own_parameters
 
 ALREADY_MASKED = (
     "already has a live mask; call torchprune_ds.to_prune or torchprune_ds.remove first"
@@ -56,6 +56,10 @@ class Masking(KeepsDtypes):
         if not torch.compiler.is_compiling():
             self.recycler.spare = None
         return torch.empty_like
+
+    def was_stripped(self) -> bool:
+        """Whether torch's ``remove_parametrizations`` has taken this off, which tells nobody."""
+        return bool(self.markers) and all(m.name in own_parameters(m.module) for m in self.markers)
 
     def release(self) -> None:
         """Called once this is off its model."""

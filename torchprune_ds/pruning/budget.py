@@ -35,6 +35,10 @@ class Budget:
         optimizer_steps.subscribe(self)
 
     def deal(self) -> None:
+        for member in [member for member in self.members if member.was_stripped()]:
+            member.release()
+        if not self.members:
+            return
         with (
             outside_transforms(member.scores for member in self.members) as scores,
             torch.no_grad(),

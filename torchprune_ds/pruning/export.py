@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 from ..sharding import gathered
 from ..torch_internals import plain_name, pruning_hooks, unwrap
-from .attach import bake, baked_originals, check_unsharded, detach, drop_marker, thaw
+from .attach import bake, baked_originals, check_unsharded, detach, drop_marker, sites_sharing, thaw
 from .method import DoubleScorePruning
 from .targets import NOTES, Site, Target, join, plain_modules, targets_of
 
@@ -108,7 +108,8 @@ def remove(model: Model) -> Model:
     parametrization that cannot hold W ⊙ H, such as ``spectral_norm``, a constant mask stays.
     """
     for target, mask in _masks_to_take_off(model):
-        bake([site for site in target.sites if site.masking is not None], mask)
+        masked = (site for site in target.sites if site.masking is not None)
+        bake(list(dict.fromkeys(other for site in masked for other in sites_sharing(site))), mask)
     _clean_up(model)
     return model
 

@@ -1,6 +1,7 @@
 """Where scores start. Every tensor uses one scale, so that any two can compete."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Literal
 
@@ -22,9 +23,9 @@ def generator_for(seed: int | torch.Generator | None) -> torch.Generator | None:
     """None stands for torch's global generator."""
     if seed is None or isinstance(seed, torch.Generator):
         return seed
-    if isinstance(seed, bool) or not isinstance(seed, int):
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an int, got {seed!r}")
-    return torch.Generator().manual_seed(seed)
+    return torch.Generator().manual_seed(int(seed))
 
 
 def around_threshold(width: float) -> tuple[float, float]:
