@@ -1,5 +1,6 @@
 import copy
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -233,3 +234,17 @@ def test_fit_inside_autocast_learns(masked):
             tds.double_score(model) if masked else model, batches_of(count=40), epochs=3
         )
     assert history.loss[-1] < 0.8 * history.loss[0]
+
+
+def test_an_evaluation_serves_no_stale_weights_to_another_thread():
+    layer, seen = tds.double_score(nn.Linear(6, 3), start="dense"), []
+
+    def batches():
+        for batch in batches_of(count=2):
+            with ThreadPoolExecutor(1) as pool:
+                seen.append(pool.submit(lambda: bool(layer.weight.any())).result())
+            tds.score_parameters(layer)[0].data.zero_()
+            yield batch
+
+    tds.evaluate(layer, batches())
+    assert seen == [True, False]

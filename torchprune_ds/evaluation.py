@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from .batches import LossFn, Objective, Outcome
 from .sharding import is_sharded, sum_over_ranks
+from .torch_internals import masking_once
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
@@ -69,7 +69,7 @@ def evaluate(model: nn.Module, batches: Iterable[Any], loss_fn: LossFn | None = 
     with (
         in_mode(model, training=False),
         torch.no_grad(),
-        contextlib.nullcontext() if sharded else parametrize.cached(),
+        contextlib.nullcontext() if sharded else masking_once(),
     ):
         for batch in batches:
             tally.add(objective(batch))
@@ -83,7 +83,7 @@ def recompute_batch_norm(model: nn.Module, batches: Iterable[Any], limit: int = 
         return
     momenta = {norm: norm.momentum for norm in norms}
     objective = Objective(model, None)
-    with in_mode(model, training=False), torch.no_grad(), parametrize.cached():
+    with in_mode(model, training=False), torch.no_grad(), masking_once():
         for norm in norms:
             norm.train().reset_running_stats()
             norm.momentum = None

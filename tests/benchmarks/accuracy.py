@@ -182,7 +182,7 @@ def tuned_dense(task, decays, inits):
 
 
 def described(dense):
-    return f"dense, AdamW({dense['lr']}, weight_decay={dense['decay']}), {dense['init']} weights"
+    return f"dense, AdamW({dense['lr']}, weight_decay={dense['decay']}), init: {dense['init']}"
 
 
 def main_mlp():

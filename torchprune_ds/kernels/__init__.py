@@ -10,6 +10,9 @@
 Magnitudes are ranked unless `signed`. Among equals the earlier tensor wins, then the lower flat
 index. Scores are float32 or float64, and a non-finite one is an error. Callers check the shapes.
 An implementation may get the memory for its result from the caller's ``allocate``.
+
+The CPU also has fused versions of two jobs that plain torch does elsewhere: applying a packed mask,
+and the update in ``fit``.
 """
 
 import contextlib
