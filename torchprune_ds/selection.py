@@ -176,9 +176,10 @@ class _StraightThroughEagerly(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _save_for_backward(ctx, *inputs[:-1])
-        ctx.allocate = inputs[-1]
-        return kernels.keep_top_k_eagerly(*inputs[:4], ctx.signed, ctx.allocate)
+        weight, scores, competitors, keep, rule, allocate = inputs
+        _save_for_backward(ctx, weight, scores, competitors, keep, rule)
+        ctx.allocate = allocate
+        return kernels.keep_top_k_eagerly(weight, scores, competitors, keep, ctx.signed, allocate)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -119,11 +119,10 @@ class Comparison:
     def _cells(self, method: str, found: float, weak: bool) -> list[dict[str, Any]]:
         tuned, run = self._tuned(method), self.weak if weak else self.strong
         own = tuned["density"]
-        fixed = {key: value for key, value in tuned.items() if key != "density"}
-        # Strong and weak tickets share their masks, so the strong ones choose the best density.
-        best = self._best(self.strong, fixed, density=[*dict.fromkeys([own, *self.densities])])
         if weak:
             tuned = self._best(self.weak, tuned, weak_factor=self.factors)
+        fixed = {key: value for key, value in tuned.items() if key != "density"}
+        best = self._best(run, fixed, density=[*dict.fromkeys([own, *self.densities])])
         densities = 0.5, None if own is None else found, best["density"]
         return [self._over_seeds(run, tuned | {"density": density}) for density in densities]
 
