@@ -24,7 +24,11 @@ RATES = {
     "full fine-tuning": [3e-4, 1e-3, 3e-3],
     "linear probe": [3e-3, 1e-2, 3e-2],
 }
-TEXT_RATES = RATES | {"full fine-tuning": [3e-5, 1e-4, 3e-4], "LoRA, rank 8": [1e-3, 3e-3, 1e-2]}
+TEXT_RATES = RATES | {
+    "full fine-tuning": [3e-5, 1e-4, 3e-4],
+    "linear probe": [0.03, 0.3, 1.0],
+    "LoRA, rank 8": [1e-3, 3e-3, 1e-2],
+}
 
 
 class ImageTask:
