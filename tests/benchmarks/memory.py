@@ -14,6 +14,7 @@ from torch import nn
 from workloads import workload
 
 import torchprune_ds as tds
+from torchprune_ds.pruning.selectors import choose
 
 
 def status(field):
@@ -42,8 +43,8 @@ def step(name, variant, device):
             seconds(stepper(OURS[variant](fresh()), batches), 4)
 
     # Load every library first, so that only tensors are counted.
-    train("double_score"), train("fit")
-    entries = tds.summary(tds.double_score(fresh())).total.entries
+    train(variant)
+    entries = sum(target.site.weight.numel() for target in choose(fresh())[0])
     return measure(lambda: train(variant), device)[1], entries
 
 

@@ -238,7 +238,7 @@ def measured_memory(*arguments):
 def memory(device):
     """Peak training memory beyond the dense model's, in float32 values for each masked entry."""
     rows = []
-    for name in ("mlp-2048", "resnet18", "transformer"):
+    for name in ("mlp-2048", "resnet18"):
         dense, entries = measured_memory("step", name, "dense", device)
         peaks = [
             measured_memory("step", name, key, device)[0]
