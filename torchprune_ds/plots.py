@@ -62,6 +62,8 @@ def mask_image(mask: Tensor) -> Figure:
     shown = nn.functional.adaptive_avg_pool2d(grid[None], size)[0]
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes = figure.subplots()
-    axes.imshow(shown, cmap="Greys", vmin=0, vmax=1, aspect="auto", extent=(0, columns, rows, 0))
+    axes.imshow(
+        shown.numpy(), cmap="Greys", vmin=0, vmax=1, aspect="auto", extent=(0, columns, rows, 0)
+    )
     axes.set(xlabel="input", ylabel="output", title=f"density {grid.mean():.3f}")
     return figure

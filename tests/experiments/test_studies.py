@@ -29,7 +29,7 @@ def test_a_quick_study_writes_its_results_and_resumes(name, tmp_path):
         assert len(half) == 10 and all(cell["density"] == 0.5 for cell in half.values())
         assert min(half["double_score"]["test"]) > 2 * max(half["random"]["test"])
 
-    lost, *kept = sorted((tmp_path / "runs").glob("*.json"))
+    *kept, lost = sorted((tmp_path / "runs").glob("*.json"), key=lambda p: p.stat().st_mtime_ns)
     lost.unlink()
     stamps = [path.stat().st_mtime_ns for path in kept]
     assert main(command) == 0
