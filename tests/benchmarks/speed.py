@@ -11,7 +11,7 @@ from pathlib import Path
 
 import rivals
 import torch
-from timing import FitTimer, interleave, milliseconds, ratio, seconds, show, stepper
+from timing import FitTimer, duration, interleave, ratio, seconds, show, stepper
 from torch import nn
 from torch.nn.utils import prune
 from workloads import GPU_WORKLOADS, WORKLOADS, workload
@@ -51,7 +51,7 @@ def steps(device):
                         seconds(call, LATE.get(name, 60))
                 times = interleave(calls)
                 ratios = [ratio(times, key, "dense") for key in list(calls)[1:]]
-                own.append([name, label, stage, milliseconds(times["dense"]), *ratios])
+                own.append([name, label, stage, duration(times["dense"]), *ratios])
         calls = {key: stepper(attach(fresh()), batches) for key, attach in RIVALS.items()}
         calls["double_score"] = stepper(tds.double_score(fresh()), batches)
         times = interleave(calls, rounds=5)
@@ -185,12 +185,12 @@ def scaling(device):
                 if fill is not kinds["16 distinct values"]:
                     scores *= 1.0001
                 times.append(seconds(mask))
-            row.append(milliseconds(times))
+            row.append(duration(times))
         times = []
         for scale in (1, 3, 9):
             scores.uniform_(0, scale), rival.uniform_(0, scale)
             times.append(seconds(mask))
-        rows.append([*row, milliseconds(times)])
+        rows.append([*row, duration(times)])
     show("Masking one tensor", ["entries", *kinds, "after a jump"], rows)
 
 
@@ -274,12 +274,12 @@ def startup(device):
             "the same and a first step": lambda: in_new_process("-c", first_mask),
             "torchprune-ds extract": lambda: in_new_process(*extract),
         }
-        rows = [[key, milliseconds(t)] for key, t in interleave(calls, rounds=3).items()]
+        rows = [[key, duration(t)] for key, t in interleave(calls, rounds=3).items()]
         cold = seconds(lambda: in_new_process(*extract, NUMBA_CACHE_DIR=empty))
     show(
         "A new process",
         ["work", "time"],
-        [*rows, ["the same, compiling the kernels", milliseconds([cold])]],
+        [*rows, ["the same, compiling the kernels", duration([cold])]],
     )
 
 

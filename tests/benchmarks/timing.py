@@ -66,8 +66,9 @@ def ratio(times, name, baseline):
     return f"{median:.2f} ± {(high - low) / 2:.2f}"
 
 
-def milliseconds(values):
-    return f"{1e3 * statistics.median(values):.4g} ms"
+def duration(values):
+    median = statistics.median(values)
+    return f"{1e3 * median:.4g} ms" if median < 1 else f"{median:.1f} s"
 
 
 def stepper(model, batches, fused=True):
