@@ -3,14 +3,12 @@
 import timeit
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .pruning.export import remove
-
-Model = TypeVar("Model", bound=nn.Module)
+from .pruning.targets import Model
 
 # Sparse storage is no smaller than dense from here on, so it is not worth timing.
 MAX_DENSITY = 0.5

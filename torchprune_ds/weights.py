@@ -4,16 +4,14 @@ import functools
 import math
 import numbers
 import statistics
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .pruning.selectors import Selector, choose
-from .pruning.targets import targets_of
-
-Model = TypeVar("Model", bound=nn.Module)
+from .pruning.targets import Model, targets_of
 
 DISTRIBUTIONS = ("signed_constant", "kaiming_normal", "kaiming_uniform")
 LEVELS = 1 << 16

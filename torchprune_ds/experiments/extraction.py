@@ -81,9 +81,8 @@ def extract(job: Job) -> tuple[dict[str, Any], Summary]:
     return settings | figures, table
 
 
-def rebuild(path: PathLike) -> tuple[nn.Module, Preprocessing, list[str]]:
+def rebuild(path: PathLike, metadata: dict[str, Any]) -> tuple[nn.Module, Preprocessing, list[str]]:
     """The model, preprocessing and class names of a ticket that the command line wrote."""
-    metadata = read_ticket(path).metadata
     try:
         prepare, classes = Preprocessing(**metadata["preprocessing"]), list(metadata["classes"])
         check_positive(channels=prepare.channels, size=prepare.size)
@@ -98,8 +97,9 @@ def rebuild(path: PathLike) -> tuple[nn.Module, Preprocessing, list[str]]:
 
 def evaluate_ticket(path: str, data: str | None, data_dir: str, device: str) -> dict[str, Any]:
     """The ticket's accuracy on the test split of `data`, by default the data that it came from."""
-    model, prepare, classes = rebuild(path)
-    data = data or str(read_ticket(path).metadata.get("data", SAMPLE))
+    metadata = read_ticket(path).metadata
+    model, prepare, classes = rebuild(path, metadata)
+    data = data or str(metadata.get("data", SAMPLE))
     images = load_images(data, data_dir, size=prepare.size, channels=prepare.channels)
     if unknown := [name for name in images.classes if name not in classes]:
         raise ValueError(f"{data} has the class {unknown[0]!r}, which the ticket does not know")

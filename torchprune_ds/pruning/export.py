@@ -3,7 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import prune
@@ -12,9 +12,7 @@ from ..sharding import gathered
 from ..torch_internals import plain_name, pruning_hooks, unwrap
 from .attach import bake, baked_originals, check_unsharded, detach, drop_marker, sites_sharing, thaw
 from .method import DoubleScorePruning
-from .targets import NOTES, Site, Target, join, plain_modules, targets_of
-
-Model = TypeVar("Model", bound=nn.Module)
+from .targets import NOTES, Model, Site, Target, derives_from, join, plain_modules, targets_of
 
 
 def score_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -163,8 +161,7 @@ def _clean_up(model: nn.Module) -> None:
 def keep_save_pretrained_right(model: nn.Module) -> None:
     """Hugging Face would reload a live state dict as a model with freshly random weights."""
     for module in plain_modules(model).values():
-        is_pretrained = any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
-        if is_pretrained and prune.is_pruned(module):
+        if derives_from(module, "PreTrainedModel") and prune.is_pruned(module):
             vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,8 @@ from .budget import Budget
 from .export import keep_save_pretrained_right
 from .method import DoubleScorePruning
 from .selectors import Selector, check_maskable, checked_masks, choose, lookup, targets_at
-from .targets import Site, Target, targets_of
+from .targets import Model, Site, Target, targets_of
 
-Model = TypeVar("Model", bound=nn.Module)
 Starts = Literal["random", "dense"] | Mapping[str, Tensor]
 
 # Lets `apply` on the second owner of a tied weight find the first owner's method.

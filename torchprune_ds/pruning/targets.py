@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from torch.nn.utils import parametrize, prune
 from ..sharding import gathered
 from ..torch_internals import own_parameters, plain_name, pruning_hooks, unwrap
 from .base import Masking
+
+Model = TypeVar("Model", bound=nn.Module)
 
 # A module attribute made of built-in types only, so that a plain model's pickle never needs us.
 NOTES = "_torchprune_ds"
@@ -99,7 +101,7 @@ class Site:
             taps = [math.ceil(k / s) for k, s in zip(shape[2:], module.stride, strict=True)]
             return max(shape[0] // module.groups * math.prod(taps), 1)
         # GPT-2's Conv1D is a linear layer that stores its matrix transposed.
-        transposed = any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+        transposed = derives_from(module, "Conv1D")
         return max(shape[0] if transposed else shape[1:].numel(), 1)
 
 
@@ -133,6 +135,11 @@ class Target:
             return self.site.masking.mask
         masks = (site.torch_mask for site in self.sites)
         return next((mask != 0 for mask in masks if mask is not None), None)
+
+
+def derives_from(module: nn.Module, class_name: str) -> bool:
+    """``isinstance`` for a third-party class, without importing its library."""
+    return any(cls.__name__ == class_name for cls in type(module).__mro__)
 
 
 def evaluate(parametrizations: list[nn.Module], originals: list[Tensor]) -> Tensor:

@@ -1,7 +1,5 @@
 """From a ticket onto a model, and off again. Every check precedes the first change."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor, nn
 
@@ -11,13 +9,11 @@ from ..pruning.base import FixedMask
 from ..pruning.export import keep_save_pretrained_right
 from ..pruning.method import DoubleScorePruning
 from ..pruning.selectors import check_maskable
-from ..pruning.targets import Site, Target, targets_of
+from ..pruning.targets import Model, Site, Target, targets_of
 from ..torch_internals import unwrap
 from ..weights import draw
 from .file import Ticket, TicketError, dtype_name, read_ticket
 from .identity import DTYPES, distinct_tensors, has_fingerprint
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def load_ticket(model: Model, path: PathLike) -> Model:
@@ -42,7 +38,7 @@ def load_ticket(model: Model, path: PathLike) -> Model:
     bits = [mask.bits() for mask in ticket.masks]
 
     unload_ticket(model)
-    _write_tensors(ticket, model, list(targets.values()), tensors)
+    _write_tensors(ticket, model, list(targets.values()), tensors, is_live=bool(live))
     for entry, packed in zip(ticket.masks, bits, strict=True):
         target = targets[entry.name]
         weight = target.site.weight
@@ -87,10 +83,13 @@ def _root(model: nn.Module) -> Site:
 
 @torch.no_grad()
 def _write_tensors(
-    ticket: Ticket, model: nn.Module, targets: list[Target], tensors: dict[str, Tensor]
+    ticket: Ticket,
+    model: nn.Module,
+    targets: list[Target],
+    tensors: dict[str, Tensor],
+    is_live: bool,
 ) -> None:
     sites = {id(t): target.site for target in targets for t in target.site.originals.values()}
-    is_live = any(isinstance(site.masking, DoubleScorePruning) for site in sites.values())
     base = {}
     for entry in ticket.tensors:
         tensor = tensors[entry.name]
