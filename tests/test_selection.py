@@ -6,7 +6,7 @@ from support import assert_equal, sorted_mask, sorted_top_k
 
 import torchprune_ds as tds
 from torchprune_ds import testing
-from torchprune_ds.selection import straight_through
+from torchprune_ds.gradients import straight_through
 
 
 @given(testing.score_pairs(), st.data())

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from . import kernels
 from .damping import Damper
 from .evaluation import BatchNorm
+from .gradients import Rule
 from .kernels.portable import ScoreStep
 from .pruning.method import DoubleScorePruning
 from .pruning.targets import targets_of
 from .schedules import cosine_decay
-from .selection import Rule
 from .sharding import gathered, local, sum_over_shards
 
 # Scores move as a random walk does, so their rate is this reach over the root of the step count.

@@ -1,27 +1,16 @@
-"""Masks from scores: the tie rule, the straight-through gradient and the way back to scores."""
+"""Masks from scores: the tie rule, and the way back to scores."""
 
-import enum
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from . import kernels
-from .kernels.portable import Allocate, masked_by, unpack_bits
-from .torch_internals import apply_directly, is_plain_eager
+from .torch_internals import is_plain_eager
 
 Key = TypeVar("Key")
-
-
-class Rule(enum.IntEnum):
-    """How scores are ranked, and which gradient they get."""
-
-    MAGNITUDE = 0
-    SIGNED = 1
-    # By magnitude, but the scores get dL/d(W ⊙ H), and their optimizer does the rest.
-    DEFERRED = 2
 
 
 def top_k_mask(scores: Tensor, k: int) -> Tensor:
@@ -104,137 +93,6 @@ def selected(
     """The mask itself, for arguments that have been checked."""
     everything = torch.ones_like(scores, dtype=torch.bool)
     return kernels.keep_top_k(everything, scores, competitors, keep, signed)
-
-
-class _StraightThrough(torch.autograd.Function):
-    """W ⊙ H forward. Backward, H is treated as if it were ``|S|``, or as `S` where signed."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(
-        weight: Tensor, scores: Tensor, competitors: Tensor | None, keep: Any, rule: Rule
-    ) -> Tensor:
-        return kernels.keep_top_k(weight, scores, competitors, keep, rule == Rule.SIGNED)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _save_for_backward(ctx, *inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad, torch.empty_like), None, None, None
-
-
-def _save_for_backward(
-    ctx: Any, weight: Tensor, scores: Tensor, competitors: Tensor | None, keep: Any, rule: Rule
-) -> None:
-    ctx.rule, ctx.signed = rule, rule == Rule.SIGNED
-    ctx.keep = None if isinstance(keep, Tensor) else keep
-    # A weight's gradient needs the mask. Selecting again is cheaper than storing it.
-    counted = keep if ctx.keep is None and ctx.needs_input_grad[0] else None
-    ctx.save_for_backward(weight, scores, competitors, counted)
-
-
-def _gradients(ctx: Any, grad: Tensor, allocate: Allocate) -> tuple[Tensor | None, Tensor | None]:
-    weight, scores, competitors, counted = ctx.saved_tensors
-    dense = grad.to_dense() if grad.is_sparse else grad
-    weight_grad = score_grad = None
-    if ctx.needs_input_grad[0]:
-        keep = ctx.keep if counted is None else counted
-        weight_grad = straight_through(dense, scores.detach(), competitors, keep, ctx.rule)
-    if ctx.needs_input_grad[1] and ctx.rule == Rule.DEFERRED:
-        score_grad = dense
-    elif ctx.needs_input_grad[1]:
-        signs = scores.abs() if ctx.signed else scores
-        score_grad = kernels.score_gradient(dense, weight, signs, allocate)
-    return weight_grad, score_grad
-
-
-class _StraightThroughBothModes(_StraightThrough):
-    """Adds forward-mode differentiation, which ``torch.compile`` refuses to trace."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _save_for_backward(ctx, *inputs)
-        weight, scores, competitors, keep, _ = inputs
-        saved = weight, scores, competitors, keep if isinstance(keep, Tensor) else None
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
-
-    @staticmethod
-    def jvp(ctx: Any, weight_tangent: Tensor, score_tangent: Tensor, *_: Any) -> Tensor:
-        weight, scores, competitors, counted = ctx.saved_tensors
-        keep = ctx.keep if counted is None else counted
-        signs = scores.abs() if ctx.signed else scores
-        through_mask = kernels.score_gradient(score_tangent, weight, signs).to(weight.dtype)
-        return through_mask + weight_tangent * selected(scores, competitors, keep, ctx.signed)
-
-
-class _StraightThroughEagerly(torch.autograd.Function):
-    """The same without ``setup_context``, for which torch does more work than for a small mask."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        weight, scores, competitors, keep, rule, allocate = inputs
-        _save_for_backward(ctx, weight, scores, competitors, keep, rule)
-        ctx.allocate = allocate
-        return kernels.keep_top_k_eagerly(weight, scores, competitors, keep, ctx.signed, allocate)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad, ctx.allocate), None, None, None, None
-
-
-_straight_through_eagerly = apply_directly(_StraightThroughEagerly)
-
-
-def straight_through(
-    weight: Tensor,
-    scores: Tensor,
-    competitors: Tensor | None,
-    keep: Tensor | int,
-    rule: Rule = Rule.MAGNITUDE,
-    allocate: Allocate = torch.empty_like,
-) -> Tensor:
-    """W ⊙ H, with ``dL/dS = dL/d(W ⊙ H) ⊙ W ⊙ sign(S)`` and sign(0) = +1."""
-    # The kernels trust these sizes when they read memory.
-    check_same_shape("the weight", weight, "its scores", scores)
-    if competitors is not None:
-        check_same_shape("competitors", competitors, "scores", scores)
-    if is_plain_eager():
-        return _straight_through_eagerly(weight, scores, competitors, keep, rule, allocate)
-    function = _StraightThrough if torch.compiler.is_compiling() else _StraightThroughBothModes
-    return function.apply(weight, scores, competitors, keep, rule)
-
-
-class _KeepBits(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, bits: Tensor, cpu: Any, allocate: Allocate) -> Tensor:
-        ctx.bits, ctx.allocate = bits, allocate
-        return cpu.keep_bits(weight, bits, allocate)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dense = grad.to_dense() if grad.is_sparse else grad
-        return keep_bits(dense, ctx.bits, ctx.allocate), None, None, None
-
-
-_keep_bits_eagerly = apply_directly(_KeepBits)
-
-
-def keep_bits(weight: Tensor, bits: Tensor, allocate: Allocate = torch.empty_like) -> Tensor:
-    """W ⊙ H for a constant H, as ``pack_bits`` packs it."""
-    cpu = kernels.cpu_kernels(weight, bits)
-    if cpu is None or 8 * bits.nbytes < weight.numel():
-        return masked_by(weight, unpack_bits(bits, weight.shape))
-    return _keep_bits_eagerly(weight, bits, cpu, allocate)
-
-
-def is_straight_through(tensor: Tensor) -> bool:
-    return tensor.grad_fn is not None and tensor.grad_fn.name().startswith(
-        _StraightThrough.__name__
-    )
 
 
 def as_mask(mask: Tensor, label: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
@@ -13,32 +14,31 @@ from torch.nn.utils import parametrize, prune
 # --- Tensors and execution modes ---
 
 assert_async = torch._assert_async
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+copy_each = torch._foreach_copy_
 # Unlike torch.compiler.disable, this leaves the compiler unimported until the first call.
 never_compiled = torch._disable_dynamo
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_is_transforming = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def is_plain_eager() -> bool:
     """Whether no compiler, tracer or transform needs to see the operations that run now."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    )
+    return not (_is_compiling() or _is_transforming() or _dispatch_modes() or _is_tracing())
 
 
-def has_address(tensor: Tensor) -> bool:
-    """Whether the values of `tensor` lie, as they are, in the memory at ``data_ptr``."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and torch._C._has_storage(tensor)
-        and tensor.data_ptr() != 0
-        and not tensor.is_neg()
-    )
+def metadata_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """One quick call that tells whether tensors have the class, dtype, device and strides of these.
 
-
-def storage_users(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    It must be given as many, each once. A guard of no tensors accepts nothing.
+    """
+    if not tensors:
+        return lambda *_: False
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    guard = torch._C._dynamo.guards.TensorGuards
+    return guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -51,6 +51,76 @@ def outside_transforms(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Step out of ``torch.func``'s transforms, and yield what `tensors` wrap."""
     with torch._C._DisableFuncTorch():
         yield [torch.func.debug_unwrap(tensor) for tensor in tensors]
+
+
+# --- Memory, and who else can reach it ---
+
+
+def _storage_offset_address(tensor: Tensor) -> int:
+    start = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start and start + tensor.storage_offset() * tensor.element_size()
+
+
+# Unlike data_ptr, this is no request to write. Older releases of torch lack the method.
+readable_address = getattr(Tensor, "const_data_ptr", _storage_offset_address)
+_PLAIN_TYPES = Tensor, nn.Parameter
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where to read the values of `tensor`, or 0 if they do not lie in memory as they are."""
+    if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+        return 0
+    try:
+        return readable_address(tensor)
+    except RuntimeError:  # It has no storage.
+        return 0
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether `tensor` fills its storage, which NumPy, files and other processes do not share."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage.nbytes() == tensor.nbytes and not storage.is_shared()
+
+
+def _storage_users(tensor: Tensor) -> int:
+    in_python = sys.getrefcount(tensor.untyped_storage())
+    return in_python + torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+_SOLE_USER = _storage_users(torch.empty(0, device="cpu"))
+
+
+def other_storage_users(tensor: Tensor) -> int:
+    return _storage_users(tensor) - _SOLE_USER
+
+
+def references(tensor: Any) -> tuple[int, ...]:
+    """Every count of references through which the memory of `tensor` can be reached."""
+    counts = sys.getrefcount(tensor), tensor._use_count(), _storage_users(tensor)
+    base = tensor._base
+    return counts if base is None else (*counts, sys.getrefcount(base), base._use_count())
+
+
+def can_watch(tensor: Any) -> bool:
+    """Whether no alias, such as one exported through DLPack, may hold its address already."""
+    alone = tensor._use_count() == 1 and other_storage_users(tensor) == 0
+    return alone and not tensor.requires_grad and owns_its_memory(tensor)
+
+
+def watch_for_writes(tensor: Tensor) -> bool:
+    """Make `is_unwritten` true until something asks for a writable address, if that can be done.
+
+    A lazy clone marks the storage as copy-on-write. With the clone gone, the first such request
+    takes the mark off again and copies nothing.
+    """
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:  # Pinned memory, or another allocator's.
+        return False
+    return True
+
+
+is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 # --- The tables inside a module ---
@@ -102,9 +172,15 @@ class NamedPruningHook(prune.PruningContainer):
 class KeepsDtypes(nn.Module):
     """A module that follows its model to any device or layout, but ignores casts."""
 
+    def unordered(self) -> Tensor | None:
+        """A tensor whose order means nothing, and so keeps its layout too."""
+        return None
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
+            if tensor is self.unordered() and converted.stride() != tensor.stride():
+                return tensor.to(converted.device)
             if converted.dtype == tensor.dtype:
                 return converted
             if converted.shape != tensor.shape or converted.stride() == tensor.stride():
@@ -198,8 +274,10 @@ def _parametrized_property(name: str) -> property:
     def compute(module: Any) -> Any:
         chain = module._modules["parametrizations"]._modules[name]
         if len(chain._modules) == 1 and "original" in chain._parameters:
-            # The list's own forward takes longer than masking a small tensor.
-            return chain._modules["0"](chain._parameters["original"])
+            # The list's forward and the module's call take longer than masking a small tensor.
+            only, original = chain._modules["0"], chain._parameters["original"]
+            hooked = only._forward_pre_hooks or only._forward_hooks or only._backward_hooks
+            return only(original) if hooked or only._backward_pre_hooks else only.forward(original)
         return chain()
 
     def read(module: Any) -> Any:

@@ -18,6 +18,7 @@ from support import (
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchprune_ds as tds
 
@@ -154,6 +155,14 @@ def test_activation_checkpointing(model, reentrant):
     for layer in model:
         hidden = checkpoint(layer, hidden, use_reentrant=reentrant)
     assert_equal(score_gradients(model, hidden.sum()), score_gradients(model, model(X).sum()))
+
+
+def test_a_checkpoint_can_be_recomputed_under_a_dispatch_mode():
+    model = tds.double_score(small_mlp())
+    loss = checkpoint(model, X, use_reentrant=False).sum()
+    with FlopCounterMode(display=False):
+        gradients = score_gradients(model, loss)
+    assert_equal(gradients, score_gradients(model, model(X).sum()))
 
 
 def test_torch_func(model):

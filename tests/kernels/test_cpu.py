@@ -10,7 +10,7 @@ from torch import nn
 
 import torchprune_ds as tds
 from torchprune_ds import kernels
-from torchprune_ds.selection import keep_bits
+from torchprune_ds.gradients import keep_bits
 
 EDITS = [
     lambda S, T: S.add_(1e-5 * torch.randn_like(S)),
@@ -39,12 +39,6 @@ def test_no_jump_or_hidden_edit_leaves_a_stale_mask(shape, two_threads):
         assert_equal(layer.weight, weight * sorted_mask(method.scores, method.competitors))
 
 
-def test_a_threaded_gradient(two_threads):
-    grad, weight, scores = torch.randn(3, 100_003)
-    with torch.no_grad():
-        assert_equal(kernels.score_gradient(grad, weight, scores), grad * weight * scores.sign())
-
-
 def test_torch_keeps_its_threads_and_forked_workers_run():
     environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
     assert run_python(TESTS / "scripts/threads.py", env=environment).strip() == "ok"
@@ -54,18 +48,21 @@ def test_a_read_only_install_caches_elsewhere(tmp_path):
     package = tmp_path / "site/torchprune_ds"
     shutil.copytree(tds.__path__[0], package, ignore=shutil.ignore_patterns("__pycache__"))
     # Unlike a permission, a file in the folder's place stops root too.
-    (package / "kernels/__pycache__").touch()
+    (package / "kernels/loops/__pycache__").touch()
     code = "import torch, torchprune_ds as t; print(t.top_k_mask(torch.arange(3.), 1).tolist())"
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
     assert run_python("-c", code, cwd=package.parent, env=environment) == "[False, False, True]\n"
     assert list(tmp_path.rglob("*.nbi"))
 
 
-@pytest.mark.parametrize("shape", [(), (7,), (5, 3), (4, 2, 3, 3), (300, 257)])
-@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize("shape", [(), (7,), (70_001,), (5, 3), (1, 40), (4, 2, 3, 3), (300, 257)])
+@pytest.mark.parametrize("deferred", [False, "any weights", "one magnitude"])
 @pytest.mark.parametrize("choice", ["auto", "portable"])
 def test_the_update_against_its_formula(shape, deferred, choice, two_threads):
     scores, grad, weight, average = (torch.randn(shape) for _ in range(4))
+    weight = weight.sign() * 0.3 if deferred == "one magnitude" else weight
+    if len(shape) == 4:
+        scores, average = (t.to(memory_format=torch.channels_last) for t in (scores, average))
     rows = shape[0] if shape else 1
     variance, damping = torch.rand(rows), None
     S, G, W, M = (t.double().reshape(rows, -1) for t in (scores, grad, weight, average))
@@ -100,18 +97,3 @@ def test_a_packed_mask_and_its_gradient(size, dtype, two_threads):
     result = keep_bits(weight, kernels.portable.pack_bits(mask))
     result.backward(weight.detach())
     assert_equal([result, weight.grad], [weight * mask] * 2)
-
-
-def test_recycled_memory_never_overwrites_a_tensor_that_is_still_held():
-    layer = tds.double_score(nn.Linear(300, 300, bias=False))
-    (scores,) = tds.score_parameters(layer)
-    address = layer.weight.data_ptr()
-    assert layer.weight.data_ptr() == address
-    held = []
-    for hold in (lambda: layer.weight, lambda: layer.weight.detach()[1:], lambda: scores.grad):
-        for _ in range(2):
-            layer.zero_grad()
-            scores.data.uniform_(0, 0.06)
-            layer(torch.randn(2, 300)).sum().backward()
-            held.append((tensor := hold(), tensor.clone()))
-    assert all(torch.equal(tensor, copy) for tensor, copy in held)

@@ -9,10 +9,9 @@
 
 Magnitudes are ranked unless `signed`. Among equals the earlier tensor wins, then the lower flat
 index. Scores are float32 or float64, and a non-finite one is an error. Callers check the shapes.
-An implementation may get the memory for its result from the caller's ``allocate``.
 
-The CPU also has fused versions of two jobs that plain torch does elsewhere: applying a packed mask,
-and the update in ``fit``.
+The CPU also has faster versions of three jobs: a selection that serves a forward pass and then its
+backward pass, applying a packed mask, and the update in ``fit``.
 """
 
 import contextlib
@@ -24,9 +23,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_internals import has_address, is_plain_eager
+from ..torch_internals import address_of, is_plain_eager
 from . import portable
-from .portable import Allocate
 
 NAMES = ("auto", "portable", "triton")
 _choice = "auto"
@@ -58,11 +56,11 @@ def _load(name: str) -> Any:
 
 def implementation(scores: Tensor, *others: Tensor) -> Any:
     """The fastest module that can take these tensors."""
-    if _choice == "portable" or scores.dtype is not torch.float32 or not has_address(scores):
+    if _choice == "portable" or scores.dtype is not torch.float32 or not address_of(scores):
         return portable
     device = scores.device
     for tensor in others:
-        if not has_address(tensor) or tensor.device != device:
+        if not address_of(tensor) or tensor.device != device:
             return portable
     if _choice == "triton":
         return _load("gpu")
@@ -75,10 +73,10 @@ def keep_top_k_eagerly(
     competitors: Tensor | None,
     keep: Tensor | int,
     signed: bool,
-    allocate: Allocate = torch.empty_like,
 ) -> Tensor:
-    kernels = implementation(scores, values, scores if competitors is None else competitors)
-    return kernels.keep_top_k(values, scores, competitors, keep, signed, allocate)
+    rivals = scores if competitors is None else competitors
+    kernels = implementation(scores, values, rivals) if rivals.dtype is scores.dtype else portable
+    return kernels.keep_top_k(values, scores, competitors, keep, signed)
 
 
 @torch.library.custom_op("torchprune_ds::keep_top_k", mutates_args=())
@@ -118,19 +116,30 @@ def split_top_k(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
     return implementation(*scores).split_top_k(scores, keep, signed)
 
 
-def score_gradient(
-    grad: Tensor, weight: Tensor, scores: Tensor, allocate: Allocate = torch.empty_like
-) -> Tensor:
+def score_gradient(grad: Tensor, weight: Tensor, scores: Tensor) -> Tensor:
     # Only plain torch operations can be traced, or differentiated again.
     direct = is_plain_eager() and not torch.is_grad_enabled()
     kernels = implementation(scores, grad, weight) if direct else portable
-    return kernels.score_gradient(grad, weight, scores, allocate)
+    return kernels.score_gradient(grad, weight, scores)
+
+
+def is_automatic() -> bool:
+    return _choice == "auto"
+
+
+def cpu_masker(weight: Tensor, *ranked: Tensor) -> Any:
+    """A ``cpu.Masker`` for a weight, its scores and any competitors, if there can be one."""
+    cpu = cpu_kernels(weight, *ranked)
+    usable = cpu and all(tensor.dtype is torch.float32 for tensor in ranked)
+    return cpu.masker_for(weight, *ranked) if usable else None
 
 
 def cpu_kernels(*tensors: Tensor) -> Any:
-    """The CPU module, for its extras beyond the contract, or None if it cannot take `tensors`."""
-    usable = _choice == "auto" and is_plain_eager()
-    return _load("cpu") if usable and all(has_address(t) and t.is_cpu for t in tensors) else None
+    """The CPU module, for its extras, or None if it cannot take `tensors`. For plain eager mode."""
+    for tensor in tensors:
+        if not (tensor.is_cpu and address_of(tensor)):
+            return None
+    return _load("cpu") if is_automatic() else None
 
 
 def update_scores(
@@ -143,5 +152,5 @@ def update_scores(
     damping: portable.Damping | None,
 ) -> None:
     """The step of ``fit``'s optimizer. The implementations agree to within rounding."""
-    kernels = cpu_kernels(scores, grad) or portable
+    kernels = (is_plain_eager() and cpu_kernels(scores, grad)) or portable
     kernels.update_scores(scores, grad, weight, average, variance, step, damping)

@@ -179,7 +179,6 @@ def keep_top_k(
     competitors: Tensor | None,
     keep: Tensor | int,
     signed: bool,
-    _: portable.Allocate,
 ) -> Tensor:
     scores, keep = _flat(scores), _on_device(keep, scores)
     # Masking only moves bits, so one kernel for each width serves every dtype.
@@ -204,7 +203,7 @@ def split_top_k(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
     return portable.with_ties(above, tied, keep - above.sum())
 
 
-def score_gradient(grad: Tensor, weight: Tensor, scores: Tensor, _: portable.Allocate) -> Tensor:
+def score_gradient(grad: Tensor, weight: Tensor, scores: Tensor) -> Tensor:
     out = scores.new_empty(scores.shape)
     with torch.cuda.device_of(scores):
         gradient_blocks[(_blocks(out),)](

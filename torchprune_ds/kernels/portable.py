@@ -16,7 +16,6 @@ NOT_FINITE = "scores must be finite, but one is NaN or infinite; check the loss 
 DIGIT_BITS = 16
 BINS = 1 << DIGIT_BITS
 
-Allocate = Callable[[Tensor], Tensor]
 # Adds up a tensor of counts over the processes that hold the other shards of the scores.
 Total = Callable[[Tensor], Tensor]
 
@@ -63,7 +62,6 @@ def keep_top_k(
     competitors: Tensor | None,
     keep: Tensor | int,
     signed: bool,
-    _: Allocate | None = None,
 ) -> Tensor:
     tensors = [scores] if competitors is None else [scores, competitors]
     threshold, ties = _threshold(tensors, keep, signed)
@@ -114,9 +112,7 @@ def in_layout_of(values: Tensor, result: Tensor) -> Tensor:
     return result if values.is_contiguous() else torch.empty_like(values).copy_(result)
 
 
-def score_gradient(
-    grad: Tensor, weight: Tensor, scores: Tensor, _: Allocate | None = None
-) -> Tensor:
+def score_gradient(grad: Tensor, weight: Tensor, scores: Tensor) -> Tensor:
     product = grad.to(scores.dtype) * weight.to(scores.dtype)
     return torch.where(scores < 0, -product, product)
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import LossFn
+from ..gradients import Rule, straight_through
 from ..optim import WEIGHT_LR
 from ..pruning.attach import attach
 from ..pruning.base import Masking
 from ..pruning.selectors import Selector
 from ..schedules import Amount, cubic_density
-from ..selection import Rule, selected, straight_through
+from ..selection import selected
 from ..training import Hook, State, fit
 from .shared import Batches, Found, even_budgets, working_copy
 
@@ -27,7 +28,7 @@ class _Moving(Masking):
         return selected(self.scores, None, self.keep, signed=True)
 
     def masked(self, weight: Tensor) -> Tensor:
-        return straight_through(weight, self.scores, None, self.keep, Rule.SIGNED, self.recycler)
+        return straight_through(weight, self.scores, None, self.keep, Rule.SIGNED, self.workspace)
 
 
 class _Tighten(Hook):

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.memory import Recycler
-from ..kernels.portable import Allocate, pack_bits, unpack_bits
-from ..selection import keep_bits
+from ..gradients import keep_bits
+from ..kernels.memory import Workspace
+from ..kernels.portable import pack_bits, unpack_bits
 from ..torch_internals import KeepsDtypes, own_parameters
 
 ALREADY_MASKED = (
@@ -22,9 +22,15 @@ class Masking(KeepsDtypes):
         super().__init__()
         self.shape = shape
         self.train_weights = train_weights
-        self.recycler = Recycler()
+        self.workspace = Workspace()
         # One for each module that this was attached to: several, if the tensor is tied.
         self.markers: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "workspace"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"workspace": Workspace()})
 
     @property
     def mask(self) -> Tensor:
@@ -35,8 +41,10 @@ class Masking(KeepsDtypes):
         raise NotImplementedError
 
     def forward(self, weight: Tensor) -> Tensor:
+        if weight.requires_grad and not self.train_weights:
+            weight = weight.detach()
         try:
-            return self.masked(weight if self.train_weights else weight.detach())
+            return self.masked(weight)
         except AttributeError as error:
             # Module.__getattr__ would swallow it and report that the layer has no weight.
             raise RuntimeError(f"{type(self).__name__} failed: {error}") from error
@@ -49,17 +57,12 @@ class Masking(KeepsDtypes):
             )
         return weight
 
-    def allocator(self, trained: Tensor) -> Allocate:
-        """Memory is held from step to step only while `trained` is being trained."""
-        if trained.requires_grad and torch.is_grad_enabled():
-            return self.recycler
-        if not torch.compiler.is_compiling():
-            self.recycler.spare = None
-        return torch.empty_like
-
     def was_stripped(self) -> bool:
         """Whether torch's ``remove_parametrizations`` has taken this off, which tells nobody."""
-        return bool(self.markers) and all(m.name in own_parameters(m.module) for m in self.markers)
+        for marker in self.markers:
+            if marker.name not in own_parameters(marker.module):
+                return False
+        return bool(self.markers)
 
     def release(self) -> None:
         """Called once this is off its model."""
@@ -83,4 +86,4 @@ class FixedMask(Masking):
         return unpack_bits(self.bits, self.shape)
 
     def masked(self, weight: Tensor) -> Tensor:
-        return keep_bits(weight, self.bits, self.allocator(weight))
+        return keep_bits(weight, self.bits, self.workspace)

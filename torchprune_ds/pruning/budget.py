@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..sharding import is_sharded, split_sharded_top_k
-from ..torch_internals import outside_transforms
+from ..torch_internals import copy_each, is_plain_eager, metadata_guard, outside_transforms
 from . import optimizer_steps
 
 
@@ -32,31 +32,39 @@ class Budget:
         self.members: list[Any] = state["members"]
         self.keep: int = state["keep"]
         self.leader: Any = None
+        self.checked, self.sharded = metadata_guard(), False
         optimizer_steps.subscribe(self)
 
-    def deal(self) -> None:
+    def deal(self, communicate: bool = True) -> None:
         for member in [member for member in self.members if member.was_stripped()]:
             member.release()
-        if not self.members:
-            return
-        with (
-            outside_transforms(member.scores for member in self.members) as scores,
-            torch.no_grad(),
-        ):
-            if any(tensor.is_meta for tensor in scores):
+        scores = [member.scores for member in self.members]
+        shares = [member.keep for member in self.members]
+        if not is_plain_eager():
+            with outside_transforms(scores + shares) as plain:
+                self._deal(plain[: len(scores)], plain[len(scores) :], communicate)
+        else:
+            self._deal(scores, shares, communicate)
+
+    def _deal(self, scores: list[Tensor], shares: list[Tensor], communicate: bool) -> None:
+        if not self.checked(*scores):
+            if not scores or any(tensor.is_meta for tensor in scores):
                 return
             if any(s.shape != m.shape for s, m in zip(scores, self.members, strict=True)):
                 raise RuntimeError(
                     "a global amount cannot rank scores that vmap has batched, or that changed "
                     "shape; use double_score without an amount, or edge_popup"
                 )
-            if any(map(is_sharded, scores)):
+            self.sharded, self.checked = any(map(is_sharded, scores)), metadata_guard(*scores)
+        if self.sharded and not communicate:
+            return
+        if self.sharded:
+            with torch.no_grad():
                 counts = split_sharded_top_k(scores, self.keep)
-            else:
-                counts = kernels.split_top_k(scores, self.keep, False)
-            for member, count in zip(self.members, counts.unbind(), strict=True):
-                # Through `data`, since a backward pass may be waiting on the same count.
-                torch.func.debug_unwrap(member.keep).data.copy_(count)
+        else:
+            counts = kernels.split_top_k(scores, self.keep, False)
+        # Through `data`, since a backward pass may be waiting on the same count.
+        copy_each([share.data for share in shares], counts.unbind())
 
     def starts_pass(self, member: Any) -> bool:
         """Deal if reading `member` begins a forward pass, so that no edit of a score is missed.
@@ -66,8 +74,7 @@ class Budget:
         if torch.compiler.is_compiling() or not (self.leader is None or self.leader is member):
             return False
         self.leader = member
-        if not any(is_sharded(other.scores) for other in self.members):
-            self.deal()
+        self.deal(communicate=False)
         return True
 
     def end_pass(self, _grad: Tensor) -> None:
@@ -82,4 +89,4 @@ class Budget:
         """A removed tensor takes its share with it."""
         self.members.remove(member)
         self.keep -= int(member.keep)
-        self.leader = None
+        self.leader, self.checked = None, metadata_guard()

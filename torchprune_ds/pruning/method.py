@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from .. import selection
+from .. import gradients, selection
 from ..schedules import Amount, kept_count
 from ..sharding import gathered
 from . import starts
@@ -67,7 +67,7 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
     competitors: nn.Parameter | None
     # How many of the scores and competitors are selected. A buffer if a budget deals it.
     keep: Tensor | int
-    rule = selection.Rule.MAGNITUDE
+    rule = gradients.Rule.MAGNITUDE
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
     ) -> None:
         if tensor is not None:
             check_tensor("the tensor to mask", tensor)
-            if selection.is_straight_through(tensor):
+            if gradients.is_straight_through(tensor):
                 raise ValueError(f"the tensor {ALREADY_MASKED}")
         super().__init__(torch.Size() if tensor is None else tensor.shape, train_weights)
         if competitors is not None and (amount is not None or search is not None):
@@ -142,8 +142,8 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
                 "use torch.autocast or cast the model itself"
             )
         leads = budget is not None and budget.starts_pass(self)
-        result = selection.straight_through(
-            weight, scores, self.competitors, self.keep, self.rule, self.allocator(scores)
+        result = gradients.straight_through(
+            weight, scores, self.competitors, self.keep, self.rule, self.workspace
         )
         if leads and budget is not None and result.requires_grad:
             result.register_hook(budget.end_pass)
@@ -159,6 +159,9 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
     def mask_as_dealt(self) -> Tensor:
         rivals = None if self.competitors is None else gathered(self.competitors)
         return selection.selected(gathered(self.scores), rivals, self.keep)
+
+    def unordered(self) -> Tensor | None:
+        return self.competitors if self.is_live else None
 
     def join(self, budget: Budget) -> None:
         keep = torch.tensor(self.keep, device=self.scores.device)
@@ -181,7 +184,8 @@ class DoubleScorePruning(Masking, prune.BasePruningMethod):
     def reset_parameters(self) -> None:
         """Draw scores and competitors again, as a model from the meta device needs."""
         if self.competitors is not None:
-            self.competitors.uniform_(*starts.around_threshold(starts.SPREAD))
+            drawn = self.competitors.uniform_(*starts.around_threshold(starts.SPREAD))
+            drawn.copy_(starts.ascending(drawn.clone()))
         self.scores.uniform_(*starts.around_threshold(starts.BAND))
         if self.warm_start:
             self.scores.add_(starts.BAND + 2 * starts.SPREAD)

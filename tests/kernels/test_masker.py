@@ -1,0 +1,200 @@
+"""The CPU's training path on large tensors: its masks, its gradients and the memory it reuses."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_equal, sorted_top_k
+from torch import nn
+
+import torchprune_ds as tds
+from torchprune_ds.gradients import Rule, straight_through
+from torchprune_ds.kernels.memory import Workspace
+
+SHAPES = [(5, 3, 2, 2), (73, 101, 3, 3), (64, 1024, 1, 1), (37, 67, 3, 3, 3)]
+
+
+def laid_out(tensor, channels_last):
+    last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return tensor.clone(memory_format=last if channels_last else torch.contiguous_format)
+
+
+@settings(max_examples=40)
+@given(st.data(), st.sampled_from(SHAPES), st.sampled_from([1, 4, 3000, 10**7]), st.booleans())
+def test_masks_and_gradients_against_the_definition(two_threads, data, shape, levels, last):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    def values():
+        return torch.randint(levels, shape).add(1).float()
+
+    W = draw(torch.sign, torch.clone, torch.Tensor.bfloat16, torch.Tensor.half)(torch.randn(shape))
+    W = laid_out(W, last).requires_grad_(draw(False, True))
+    S = laid_out(values() * torch.randn(shape).sign(), last).requires_grad_()
+    T = draw(lambda t: None, torch.clone, lambda t: t.view(-1).sort().values.view(shape).clone())(
+        values()
+    )
+    rule = draw(Rule.MAGNITUDE, Rule.SIGNED)
+    workspace = Workspace()
+    keep = round(S.numel() * draw(0, 0.1, 0.5, 1))
+    # The second step starts from the first one's threshold, and the third has to leave it.
+    for shift in (0, 1, levels // 3):
+        ranked = [S if rule == Rule.SIGNED else S.abs(), *([] if T is None else [T])]
+        mask = sorted_top_k(ranked, keep)[0]
+        masked = straight_through(W, S, T, keep, rule, workspace)
+        assert_equal(masked, W * mask)
+        slope = laid_out(torch.randn(shape), draw(last, not last)).to(W.dtype)
+        W.grad = S.grad = None
+        (masked * slope).sum().backward()
+        signs = 1 if rule == Rule.SIGNED else torch.where(S < 0, -1, 1)
+        assert_equal(S.grad, slope.float() * W.float() * signs)
+        assert_equal(W.grad, slope * mask if W.requires_grad else None)
+        S.data[::2] += shift
+
+
+@pytest.fixture
+def layer():
+    return tds.double_score(tds.init_weights(nn.Linear(300, 300, bias=False), 0))
+
+
+@pytest.mark.parametrize("amount", [None, 0.5])
+def test_what_is_decided_once_is_not_decided_again(amount):
+    model = tds.double_score(nn.Linear(3, 3, bias=False), amount=amount)
+    workspace, maskers = model.parametrizations.weight[0].workspace, set()
+    for _ in range(3):
+        model(torch.ones(3)).sum().backward()
+        maskers.add(workspace.masker)
+    assert len(maskers) == 1
+    with tds.use_kernels("portable"):
+        model(torch.ones(3))
+    assert workspace.masker is None
+
+
+@pytest.mark.parametrize("use", [lambda w: torch.ones(2, 300) @ w.t(), torch.sin])
+def test_a_temporary_gradient_is_overwritten_and_then_holds_the_next_weights(layer, use):
+    weight, addresses = layer.weight, []
+    weight.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    use(weight).sum().backward()
+    addresses.append(tds.score_parameters(layer)[0].grad.data_ptr())
+    layer.zero_grad()
+    assert addresses == [layer.weight.data_ptr()] * 2
+
+
+class Giving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, grad):
+        ctx.grad = grad
+        return x.sum()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.grad(), None
+
+
+def hooked(register):
+    def backward(weight, slope, held):
+        register(weight, held.append)
+        (weight * slope).sum().backward()
+
+    return backward
+
+
+def given_as(alias):
+    def backward(weight, slope, held):
+        held.append(slope.clone())
+        Giving.apply(weight, lambda: alias(held[0])).backward()
+
+    return backward
+
+
+def passed_to_backward(weight, slope, held):
+    held.append(slope.clone())
+    weight.backward(held[0])
+
+
+def shared_by_a_sum(weight, slope, held):
+    other = torch.zeros_like(weight, requires_grad=True)
+    ((other * 1 + weight) * slope).sum().backward()
+    held.append(other.grad)
+
+
+def asked_for_too(weight, slope, held):
+    (scores,) = [node.variable for node, _ in weight.grad_fn.next_functions if node]
+    grad, scores.grad = torch.autograd.grad((weight * slope).sum(), [weight, scores])
+    held.append(grad)
+
+
+def retained(weight, slope, held):
+    weight.retain_grad()
+    (weight * slope).sum().backward()
+    held.append(weight.grad)
+
+
+HOLDERS = [
+    hooked(lambda weight, hold: weight.register_hook(hold)),
+    hooked(lambda weight, hold: weight.register_hook(lambda g: hold(g.detach()))),
+    hooked(lambda weight, hold: weight.register_hook(lambda g: hold(g.untyped_storage()))),
+    hooked(lambda weight, hold: weight.register_hook(lambda g: hold(torch.from_dlpack(g)))),
+    hooked(lambda weight, hold: weight.grad_fn.register_prehook(lambda gs: hold(gs[0]))),
+    hooked(lambda weight, hold: weight.grad_fn.register_hook(lambda _, gs: hold(gs[0].clone()))),
+    given_as(lambda grad: grad),
+    given_as(lambda grad: grad.t().t()),
+    given_as(torch.Tensor.detach),
+    given_as(lambda grad: torch.from_numpy(grad.numpy())),
+    given_as(torch.from_dlpack),
+    passed_to_backward,
+    shared_by_a_sum,
+    asked_for_too,
+    retained,
+]
+
+
+@pytest.mark.parametrize("backward", HOLDERS)
+def test_a_gradient_that_anyone_else_can_see_is_left_alone(layer, backward):
+    slope, held = torch.randn(300, 300), []
+    backward(layer.weight, slope, held)
+    original = layer.parametrizations.weight.original
+    assert_equal(tds.score_parameters(layer)[0].grad, slope * original)
+    layer.zero_grad()
+    layer(torch.ones(300))
+    seen = torch.tensor([]).set_(held[0]) if isinstance(held[0], torch.UntypedStorage) else held[0]
+    assert_equal(seen.view(300, 300), slope)
+
+
+def test_a_loss_that_is_kept_holds_no_mask(layer):
+    weight = layer.weight
+    bits, loss = weakref.ref(weight.grad_fn.selection[3]), weight.sum()
+    del weight
+    loss.backward(retain_graph=True)
+    loss.backward()
+    gc.collect()
+    assert bits() is None
+    original = layer.parametrizations.weight.original
+    assert_equal(tds.score_parameters(layer)[0].grad, 2 * original)
+
+
+def test_a_second_derivative_uses_the_same_mask():
+    S = laid_out(torch.randint(3, (6, 4, 2, 2)).float(), True)
+    W = torch.randn_like(S).requires_grad_()
+    mask = sorted_top_k([S], 40)[0]
+    cubes = straight_through(W, S, None, 40) ** 3
+    (first,) = torch.autograd.grad(cubes.sum(), W, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), W)[0], 6 * W * mask)
+
+
+def test_recycled_memory_never_overwrites_a_tensor_that_is_still_held():
+    layer = tds.double_score(nn.Linear(300, 300, bias=False))
+    (scores,) = tds.score_parameters(layer)
+    address = layer.weight.data_ptr()
+    assert layer.weight.data_ptr() == address
+    held = []
+    for hold in (lambda: layer.weight, lambda: layer.weight.detach()[1:], lambda: scores.grad):
+        for _ in range(2):
+            layer.zero_grad()
+            scores.data.uniform_(0, 0.06)
+            layer(torch.randn(2, 300)).sum().backward()
+            held.append((tensor := hold(), tensor.clone()))
+    assert all(torch.equal(tensor, copy) for tensor, copy in held)
