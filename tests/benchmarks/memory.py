@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from speed import OURS
-from timing import FitTimer, seconds, stepper
+from timing import seconds, stepper
 from torch import nn
 from workloads import workload
 
@@ -38,7 +38,7 @@ def step(name, variant, device):
 
     def train(variant):
         if variant == "fit":
-            FitTimer(tds.double_score(fresh()), batches)()
+            tds.fit(tds.double_score(fresh()), batches[:4], epochs=1, progress=False)
         else:
             seconds(stepper(OURS[variant](fresh()), batches), 4)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import rivals
 import torch
-from timing import FitTimer, duration, interleave, ratio, seconds, show, stepper
+from timing import InFit, burst, duration, in_rounds, interleave, ratio, seconds, show, stepper
 from torch import nn
 from torch.nn.utils import prune
 from workloads import GPU_WORKLOADS, WORKLOADS, workload
@@ -19,13 +19,16 @@ from workloads import GPU_WORKLOADS, WORKLOADS, workload
 import torchprune_ds as tds
 from torchprune_ds import kernels
 from torchprune_ds.experiments import mlp
-from torchprune_ds.kernels.memory import Recycler
 
 # Steps taken between the early and the late measurement.
 LATE = {"mlp-256": 3000, "mlp-2048": 200, "lstm": 200, "tiny-tensors": 200}
+ROUNDS = 21
 OURS = {
     "dense": lambda model: model,
     "double_score": tds.double_score,
+    "normal weights": lambda model: tds.double_score(
+        tds.init_weights(model, 0, distribution="kaiming_normal")
+    ),
     "global amount": lambda model: tds.double_score(model, amount=0.5),
 }
 RIVALS = {
@@ -36,6 +39,15 @@ RIVALS = {
 }
 
 
+def early_and_late(calls, between):
+    early = yield from in_rounds(calls, ROUNDS)
+    if not between:
+        return {"early": early}
+    for call in calls.values():
+        yield from burst(call, between)
+    return {"early": early, "late": (yield from in_rounds(calls, ROUNDS))}
+
+
 def steps(device):
     """Training steps in a user's own loop, and in fit, in dense steps."""
     own, against = [], []
@@ -44,12 +56,9 @@ def steps(device):
         for fused in (True, False) if name.startswith("mlp") else (True,):
             label = "fused Adam" if fused else "Adam"
             calls = {key: stepper(attach(fresh()), batches, fused) for key, attach in OURS.items()}
-            calls["fit"] = FitTimer(tds.double_score(fresh()), batches)
-            for stage in ("early", "late") if fused else ("early",):
-                if stage == "late":
-                    for call in calls.values():
-                        seconds(call, LATE.get(name, 60))
-                times = interleave(calls)
+            calls["fit"] = InFit(tds.double_score(fresh()), batches)
+            stages = calls["fit"].host(early_and_late(calls, fused and LATE.get(name, 60)))
+            for stage, times in stages.items():
                 ratios = [ratio(times, key, "dense") for key in list(calls)[1:]]
                 own.append([name, label, stage, duration(times["dense"]), *ratios])
         calls = {key: stepper(attach(fresh()), batches) for key, attach in RIVALS.items()}
@@ -137,8 +146,9 @@ def interfaces(device):
 def generation(device):
     import transformers
 
-    config = transformers.GPT2Config(n_layer=4, n_embd=512, n_head=8, vocab_size=4096)
-    config.bos_token_id = config.eos_token_id = None
+    config = transformers.GPT2Config(
+        n_layer=4, n_embd=512, n_head=8, vocab_size=4096, bos_token_id=None, eos_token_id=None
+    )
     plain = transformers.GPT2LMHeadModel(config).to(device).eval()
     live = tds.double_score(copy.deepcopy(plain))
     fixed = tds.apply_masks(copy.deepcopy(plain), tds.masks(live))
@@ -170,12 +180,12 @@ def scaling(device):
     }
     rows = []
     for size in (10**power for power in range(4, 9)):
-        row, (weight, scores, rival) = [f"{size:,}"], torch.empty(3, size, device=device)
-        weight.normal_()
-        recycler = Recycler()
+        row, layer = [f"{size:,}"], nn.Linear(size // 100, 100, bias=False, device=device)
+        method = tds.DoubleScorePruning.apply(layer, "weight")
+        scores, rival = method.scores.data, method.competitors.data
 
-        def mask():
-            kernels.keep_top_k_eagerly(weight, scores, rival, size, False, recycler)  # noqa: B023
+        def mask(layer=layer):
+            return layer.weight
 
         for fill in kinds.values():
             fill(scores), fill(rival)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import torchprune_ds as tds
+from torchprune_ds.damping import RENEW_EVERY
 from torchprune_ds.report import text_table
 
 
@@ -18,45 +19,69 @@ def now():
 
 
 def seconds(call, repeats=1):
-    if isinstance(call, FitTimer):
-        return call(repeats)
     started = now()
     for _ in range(repeats):
         call()
     return (now() - started) / repeats
 
 
-class FitTimer:
-    """Times steps inside ``fit``, from the moments at which it asks for a batch."""
+class InFit:
+    """Steps of one long ``fit``, as a call that can be interleaved with others.
+
+    ``fit`` owns the loop, so the timing runs inside the generator that gives it batches.
+    """
+
+    # Its optimizer does extra work at intervals, and a burst must hold its share of that.
+    PERIOD = RENEW_EVERY
 
     def __init__(self, model, batches):
-        self.model, self.batches = model, batches
+        self.model, self.batches = model, itertools.cycle(batches)
 
-    def __call__(self, steps=1):
-        stamps = []
+    def host(self, timing):
+        """Run the generator `timing`, and return its result."""
+        results = []
 
         def stream():
-            for batch in itertools.cycle(self.batches):
-                stamps.append(now())
-                yield batch
+            results.append((yield from timing))
 
-        tds.fit(self.model, stream(), epochs=1, steps_per_epoch=steps + 3, progress=False)
-        return (stamps[-1] - stamps[2]) / steps
+        tds.fit(self.model, stream(), epochs=1, progress=False)
+        return results[0]
 
 
-def interleave(calls, rounds=11, burst=0.1):
+def burst(call, repeats):
+    """``seconds`` as a generator, which yields a batch for each step of an `InFit`."""
+    if not isinstance(call, InFit):
+        return seconds(call, repeats)
+    started = now()
+    yield from itertools.islice(call.batches, repeats)
+    return (now() - started) / repeats
+
+
+def in_rounds(calls, rounds=11, length=0.1):
     """Seconds per call in each round. An untimed call first refills the caches."""
     repeats = {}
     for name, call in calls.items():
-        call()
-        repeats[name] = max(1, round(burst / seconds(call)))
+        yield from burst(call, 1)
+        count = max(1, round(length / (yield from burst(call, 1))))
+        repeats[name] = count + (-count % call.PERIOD if isinstance(call, InFit) else 0)
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            if repeats[name] > 1 and not isinstance(call, FitTimer):
-                call()
-            times[name].append(seconds(call, repeats[name]))
+            if repeats[name] > 1:
+                yield from burst(call, 1)
+            times[name].append((yield from burst(call, repeats[name])))
     return times
+
+
+def interleave(calls, rounds=11, length=0.1):
+    timing = in_rounds(calls, rounds, length)
+    for call in calls.values():
+        if isinstance(call, InFit):
+            return call.host(timing)
+    try:
+        next(timing)
+    except StopIteration as finished:
+        return finished.value
 
 
 def ratio(times, name, baseline):
