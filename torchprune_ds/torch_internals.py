@@ -270,6 +270,7 @@ def new_parametrized(plain: type, names: list[str]) -> Any:
     return object.__new__(_parametrized_class(plain, names))
 
 
+@functools.cache
 def _parametrized_property(name: str) -> property:
     def compute(module: Any) -> Any:
         chain = module._modules["parametrizations"]._modules[name]

@@ -162,7 +162,8 @@ def parameter_order(module: nn.Module) -> list[str]:
             pruned = name.removesuffix("_orig")
             names.append(pruned if isinstance(hooks.get(pruned), prune.BasePruningMethod) else name)
     earlier: list[str] = next((h.order for h in hooks.values() if hasattr(h, "order")), [])
-    return [name for name in dict.fromkeys([*earlier, *names]) if name in names]
+    present = set(names)
+    return [name for name in dict.fromkeys([*earlier, *names]) if name in present]
 
 
 def sites_of(module: nn.Module) -> list[Site]:
