@@ -79,6 +79,7 @@ class Masker:
         self.fits_gradient = metadata_guard()
         self.size, self.itemsize, self.layout = scores.numel(), weight.element_size(), layout
         self.geometry = scores.shape, scores.stride()
+        self.bits_shape = 2, (self.size + 15) // 16 * 2
         self.large = self.size >= LARGE
         self.hint = hint_at(readable_address(scores), self.size)
 
@@ -103,11 +104,10 @@ class Masker:
         values = signs[0] if signs else (readable_address(weight), self.itemsize, 0.0)
         if not (values[0] and address and (rivals or competitors is None)):
             raise RuntimeError("the storage of a masked tensor or of its scores has been freed")
-        addresses = address, rivals, out.data_ptr()
-        bits = ranking.keep_top_k(
-            values, addresses, size, keep, signed, ascending, self.layout, self.hint, threads
-        )
-        if bits is None:
+        addresses, bits = (address, rivals, out.data_ptr()), np.empty(self.bits_shape, np.uint8)
+        if not ranking.keep_top_k(
+            values, addresses, bits, size, keep, signed, ascending, self.layout, self.hint, threads
+        ):
             raise RuntimeError(portable.NOT_FINITE)
         return out, bits, signs
 

@@ -30,7 +30,6 @@ from .scanning import (
 )
 from .simd import (
     INFINITY,
-    LANES,
     MAGNITUDE,
     pointer,
 )
@@ -180,6 +179,7 @@ def select(
 def keep_top_k(
     values: Source,
     addresses: tuple[int, int, int],
+    bits: Array,
     size: int,
     keep: int,
     signed: bool,
@@ -187,21 +187,20 @@ def keep_top_k(
     layout: tuple[int, int],
     hint: Array,
     threads: int,
-) -> Array | None:
+) -> bool:
     """:func:`select` and ``keep_bits`` for one tensor, in one call from Python.
 
-    Returns a row of bits for the kept entries and one for those whose gradient changes sign.
+    `bits` gets a row for the kept entries and one for those whose gradient changes sign.
     """
     scores, competitors, out = addresses
-    bits = np.empty((2, (size + LANES - 1) // LANES * 2), np.uint8)
     tensors = np.zeros((2 if competitors else 1, KEPT + 1), np.int64)
     tensors[-1, SCORES], tensors[-1, SIZE] = competitors, size
     tensors[0, SCORES], tensors[0, SIZE] = scores, size
     tensors[0, BITS], tensors[0, SIGNS] = bits[0].ctypes.data, bits[1].ctypes.data
     if not select(tensors, keep, signed, ascending, layout, hint, threads):
-        return None
+        return False
     keep_bits(values, bits[0], out, size, threads)
-    return bits
+    return True
 
 
 @entry
