@@ -63,7 +63,7 @@ def steps(device):
                 own.append([name, label, stage, duration(times["dense"]), *ratios])
         calls = {key: stepper(attach(fresh()), batches) for key, attach in RIVALS.items()}
         calls["double_score"] = stepper(tds.double_score(fresh()), batches)
-        times = interleave(calls, rounds=5)
+        times = interleave(calls)
         against.append([name, *(ratio(times, key, "double_score") for key in RIVALS)])
     show("Dense steps a step", ["model", "optimizer", "stage", *OURS, "fit"], own)
     show("Rivals, in double_score steps, all under fused Adam", ["model", *RIVALS], against)
@@ -123,7 +123,7 @@ def interfaces(device):
             "evaluate": [lambda m=m, b=batches: tds.evaluate(m, b) for m in (live, plain)],
         }
         for label, (ours, theirs) in cases.items():
-            times = interleave({"ours": ours, "dense": theirs}, rounds=5)
+            times = interleave({"ours": ours, "dense": theirs})
             rows.setdefault(label, []).append(ratio(times, "ours", "dense"))
     show(
         "Times the same work on the dense model",
@@ -134,7 +134,8 @@ def interfaces(device):
     fresh, batches = workload("resnet18", device)
     models = {"ours": tds.double_score(fresh()), "dense": fresh()}
     times = interleave(
-        {k: stepper(m.to(memory_format=torch.channels_last), batches) for k, m in models.items()}, 7
+        {k: stepper(m.to(memory_format=torch.channels_last), batches) for k, m in models.items()},
+        ROUNDS,
     )
     show(
         "Other work",
@@ -167,12 +168,12 @@ def generation(device):
         "a loaded ticket": lambda: generate(fixed),
         "live masks in cached()": cached,
     }
-    times = interleave(calls | {"dense": lambda: generate(plain)}, rounds=5)
+    times = interleave(calls | {"dense": lambda: generate(plain)})
     return [[f"32 tokens from a small GPT-2, {key}", ratio(times, key, "dense")] for key in calls]
 
 
 def scaling(device):
-    """Masking one tensor whose scores drift, and selecting in one never seen before."""
+    """Masking one tensor whose scores drift or jump, with competitors that have to be read."""
     kinds = {
         "smooth": lambda t: t.uniform_(),
         "heavy-tailed": lambda t: t.cauchy_(),
