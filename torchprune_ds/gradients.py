@@ -210,7 +210,7 @@ def _keep_bits(weight: Tensor, bits: Tensor, recycler: Recycler | None) -> Tenso
     if not cpu or 8 * bits.nbytes < weight.numel():
         return masked_by(weight, unpack_bits(bits, weight.shape))
     flat = weight if weight.is_contiguous() else weight.detach().contiguous()
-    out = in_layout_of(weight, cpu.keep_bits(flat, bits.numpy(), recycler))
+    out = in_layout_of(weight, cpu.keep_bits(flat, bits.contiguous().numpy(), recycler))
     return _keep_bits_eagerly(weight, bits, recycler, [out])
 
 

@@ -11,6 +11,7 @@ from . import frozen, portable
 from .loops import Array, masking, ranking
 from .loops.masking import Source
 from .loops.scanning import MAX_SPAN
+from .loops.simd import WORD
 from .memory import LARGE, Recycler
 from .threads import threads_for
 
@@ -44,7 +45,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 def _pack_signs(address: int, size: int) -> Signs | None:
     # A read of the last signs goes a few bytes past them.
-    words = np.empty(size // 16 + 3, np.uint16)
+    words = np.empty(size // WORD + 2, np.int64)
     magnitude = masking.pack_signs(address, size, words)
     return ((words.ctypes.data, 0, magnitude), words) if magnitude else None
 
@@ -79,7 +80,7 @@ class Masker:
         self.fits_gradient = metadata_guard()
         self.size, self.itemsize, self.layout = scores.numel(), weight.element_size(), layout
         self.geometry = scores.shape, scores.stride()
-        self.bits_shape = 2, (self.size + 15) // 16 * 2
+        self.bits_shape = 2, (self.size + WORD - 1) // WORD * 8
         self.large = self.size >= LARGE
         self.hint = hint_at(readable_address(scores), self.size)
 

@@ -7,19 +7,20 @@ from . import Array, entry, inlined, inner, threaded
 from .simd import (
     LANES,
     MAGNITUDE,
-    PREFETCH_BYTES,
+    WORD,
     Floats,
+    classify,
     copy_flagged,
-    first_lanes,
-    keys_above,
+    existing,
+    fill_flagged,
     load,
     load_bfloat16,
+    load_word,
     negate_flagged,
     pointer,
     prefetch,
     repeat,
     store,
-    where,
 )
 
 # Numbers in memory: their address, the bytes of each, and 0. For numbers of one magnitude: the
@@ -35,7 +36,7 @@ def read(source: Source, position: int, left: int) -> Floats:
         signs = carray(pointer(address + (position >> 3)), 1, np.uint32)[0]
         return negate_flagged(np.int64(signs) >> (position & 7), repeat(magnitude))
     address += itemsize * position
-    prefetch(address + PREFETCH_BYTES)
+    prefetch(address)
     return load(address, left) if itemsize == 4 else load_bfloat16(address, left)
 
 
@@ -43,35 +44,33 @@ def read(source: Source, position: int, left: int) -> Floats:
 def pack_signs(values: int, size: int, words: Array) -> float:
     """The one magnitude that float32 `values` have, or 0. `words` get their signs."""
     key = carray(pointer(values), 1, np.int32)[0] & MAGNITUDE
-    for start in range(0, size, LANES):
-        vector = load(values + 4 * start, size - start)
-        equal = keys_above(vector, False, key - 1) & ~keys_above(vector, False, key)
-        if equal != first_lanes(size - start):
+    for start in range(0, size, WORD):
+        _, equal, negative, _ = classify(values + 4 * start, size - start, False, key, key)
+        if equal != existing(size - start):
             return 0.0
-        words[start // LANES] = ~keys_above(vector, True, 0)
+        words[start // WORD] = negative
     return abs(carray(pointer(values), 1, np.float32)[0])
 
 
 @inner
 def _share(size: int, index: int, parts: int) -> tuple[int, int]:
-    words = (size + LANES - 1) // LANES
-    return words * index // parts, words * (index + 1) // parts
+    """The first entry of a thread's share, and the end of it."""
+    words = (size + WORD - 1) // WORD
+    return WORD * (words * index // parts), min(WORD * (words * (index + 1) // parts), size)
 
 
 @inner
 def _keep_part(values: Source, bits: Array, out: int, size: int, index: int, parts: int) -> None:
-    address, itemsize, _ = values
+    address, itemsize, magnitude = values
     first, stop = _share(size, index, parts)
-    for word in range(first, stop):
-        start, byte = LANES * word, np.uint64(2 * word)
-        left, offset = size - start, start * (itemsize or 4)
-        flags = np.int64(bits[byte]) | np.int64(bits[byte + np.uint64(left > 8)]) << 8
-        prefetch(out + offset + PREFETCH_BYTES)
+    for start in range(first, stop, WORD):
+        left = size - start
+        word = load_word(np.int64(bits.ctypes.data) + (start >> 3), left)
         if itemsize:
-            prefetch(address + offset + PREFETCH_BYTES)
-            copy_flagged(address + offset, out + offset, left, flags, itemsize)
+            copy_flagged(out + itemsize * start, left, word, address + itemsize * start, itemsize)
         else:
-            store(out + offset, left, where(flags, read(values, start, left), repeat(0.0)))
+            signs = load_word(address + (start >> 3), left)
+            fill_flagged(out + 4 * start, left, word, signs, magnitude)
 
 
 @threaded
@@ -95,11 +94,11 @@ def _gradient_part(
 ) -> None:
     first, stop = _share(size, index, parts)
     negative = bits[1].view(np.uint16)
-    for word in range(first, stop):
-        start = LANES * word
+    for start in range(first, stop, LANES):
         product = read(grad, start, size - start) * read(weight, start, size - start)
-        prefetch(out + 4 * start + PREFETCH_BYTES)
-        store(out + 4 * start, size - start, negate_flagged(negative[np.uint64(word)], product))
+        flags = negative[np.uint64(start) // np.uint64(LANES)]
+        prefetch(out + 4 * start)
+        store(out + 4 * start, size - start, negate_flagged(flags, product))
 
 
 @threaded

@@ -5,17 +5,11 @@ from numba import carray, prange
 
 from . import Array, inner, threaded
 from .simd import (
-    INFINITY,
-    LANES,
     MAGNITUDE,
-    PREFETCH_BYTES,
+    WORD,
+    classify,
     count_bits,
-    first_lanes,
-    keys_above,
-    load,
     pointer,
-    prefetch,
-    repeat,
 )
 
 # Columns of a tensor: its scores, their number, where to flag the kept ones and the negative ones
@@ -31,7 +25,7 @@ MAX_SPAN = 1 << 30
 
 @inner
 def key_at(scores: int, position: int, signed: bool) -> int:
-    """The scalar twin of ``keys_above``. Both zeros map to 0."""
+    """The scalar twin of ``classify``. Both zeros map to 0."""
     bits = carray(pointer(scores + 4 * position), 1, np.int32)[0]
     return -(bits & MAGNITUDE) if signed and bits < 0 else bits & MAGNITUDE
 
@@ -41,19 +35,19 @@ def spans_of(tensors: Array, parts: int) -> Array:
     spans = np.empty((len(tensors) * parts, ROOM + 1), np.int64)
     for row in range(len(spans)):
         tensor, span, share = tensors[row // parts], spans[row], row % parts
-        words = (tensor[SIZE] + LANES - 1) // LANES
+        words = (tensor[SIZE] + WORD - 1) // WORD
         first, stop = words * share // parts, words * (share + 1) // parts
-        span[START], span[SCORES] = LANES * first, tensor[SCORES] + 4 * LANES * first
-        span[SIZE] = max(min(LANES * stop, tensor[SIZE]) - span[START], 0)
+        span[START], span[SCORES] = WORD * first, tensor[SCORES] + 4 * WORD * first
+        span[SIZE] = max(min(WORD * stop, tensor[SIZE]) - span[START], 0)
         for column in (BITS, SIGNS):
-            span[column] = tensor[column] and tensor[column] + 2 * first
+            span[column] = tensor[column] and tensor[column] + 8 * first
         span[ROOM] = min(span[SIZE] + 1, span[SIZE] // 8 + FEW)
     return spans
 
 
 @inner
 def _words(address: int, span: Array) -> Array:
-    return carray(pointer(address), (span[SIZE] + LANES - 1) // LANES, np.uint16)
+    return carray(pointer(address), (span[SIZE] + WORD - 1) // WORD, np.int64)
 
 
 @inner
@@ -64,31 +58,25 @@ def _scan(span: Array, found: Array, low: int, high: int, signed: bool, listing:
     """
     scores, size, entries, last = span[SCORES], span[SIZE], found[span[OFFSET] :], span[ROOM] - 1
     kept_words, sign_words = _words(span[BITS], span), _words(span[SIGNS], span)
-    open_words = _words(np.int64(entries.ctypes.data), span)
     flagging = span[BITS] != 0
     kept = count = broken = 0
     for word in range(kept_words.size):
-        start = LANES * word
-        prefetch(scores + 4 * start + PREFETCH_BYTES)
-        vector, lanes = load(scores + 4 * start, size - start), first_lanes(size - start)
-        above = keys_above(vector, signed, high) & lanes
-        open_ = keys_above(vector, signed, low - 1) & lanes & ~above
-        broken |= keys_above(vector, False, INFINITY - 1)
-        kept += count_bits(above)
+        start = WORD * word
+        above, open_, negative, bad = classify(scores + 4 * start, size - start, signed, low, high)
+        kept, broken = kept + count_bits(above), broken | bad
         if flagging:
-            kept_words[word], sign_words[word] = above, 0 if signed else vector < repeat(0.0)
+            kept_words[word], sign_words[word] = above, 0 if signed else negative
         if listing:
             while open_:
                 position = start + count_bits(~open_ & (open_ - 1))
-                entries[min(count, last)] = (
-                    position << 32 | key_at(scores, position, signed) & LOW_HALF
-                )
+                key = key_at(scores, position, signed)
+                entries[min(count, last)] = position << 32 | key & LOW_HALF
                 count += 1
                 open_ &= open_ - 1
         else:
             count += count_bits(open_)
             if flagging:
-                open_words[word] = open_
+                entries[word] = open_
     span[KEPT], span[OPEN] = -1 if broken else kept, count
 
 
@@ -109,7 +97,7 @@ def scan_all(
     room = 0
     for span in spans:
         span[OFFSET] = room
-        room += span[ROOM] if listing else span[SIZE] // 64 + 1
+        room += span[ROOM] if listing else span[SIZE] // WORD + 1
     found = np.empty(room, np.int64)
     if threads > 1:
         _scan_in_threads(spans, found, low, high, signed, listing, threads)
@@ -141,9 +129,8 @@ def keep_first_open(spans: Array, found: Array, ties: int) -> None:
         share = min(ties, span[OPEN])
         ties, span[KEPT] = ties - share, span[KEPT] + share
         kept_words = _words(span[BITS], span)
-        open_words = _words(np.int64(found[span[OFFSET] :].ctypes.data), span)
         for word in range(kept_words.size if span[BITS] and share else 0):
-            open_ = np.int64(open_words[word])
+            open_ = found[span[OFFSET] + word]
             if count_bits(open_) > share:
                 beyond = open_
                 for _ in range(share):
@@ -164,5 +151,5 @@ def keep_listed(spans: Array, found: Array, keys: Array, threshold: int, ties: i
             kept = (keys[seen + i] > threshold) | (tied & (ties > 0))
             ties, count, position = ties - tied, count + kept, entries[i] >> 32
             if span[BITS]:
-                kept_words[position // LANES] |= kept << position % LANES
+                kept_words[position // WORD] |= kept << position % WORD
         seen, span[KEPT] = seen + span[OPEN], span[KEPT] + count

@@ -1,10 +1,12 @@
-"""Vectors of 16 floats for Numba, whose own vectoriser neither prefetches nor makes bit masks.
+"""Vector operations for Numba, whose own vectoriser neither prefetches nor makes bit masks.
 
-An operation on memory takes an address and the number of entries left there, and touches at most
-16 of them. A flag for each of 16 entries is one integer, a *word*, with the first in its lowest
-bit. LLVM lowers all of this to whatever the CPU has.
+Arithmetic works on vectors of 16 floats. Selection works on 64 entries at once, and describes them
+by a *word*: an integer with a flag for each, the first in its lowest bit. An operation on memory
+takes an address and the number of entries left there, and never goes past them. LLVM lowers all of
+this to whatever the CPU has.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +18,14 @@ from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import lower_builtin, models, register_model
 
 LANES = 16
+WORD = 64
+CACHE_LINE = 64
 PREFETCH_BYTES = 4096
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
 
-I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
-FLAGS, INTS, FLOATS = (ir.VectorType(kind, LANES) for kind in (I1, I32, ir.FloatType()))
+I1, I32, I64 = map(ir.IntType, (1, 32, 64))
+INTS, FLOATS = (ir.VectorType(kind, LANES) for kind in (I32, ir.FloatType()))
 
 
 class Floats(types.Type):
@@ -49,32 +53,18 @@ def _llvm(b: Any, name: str, result: Any, *arguments: Any) -> Any:
     return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), arguments)
 
 
-def _repeated(b: Any, value: Any) -> Any:
-    empty = ir.VectorType(value.type, LANES)(None)
-    return b.shuffle_vector(b.insert_element(empty, value, I32(0)), empty, INTS(None))
+def _repeated(b: Any, value: Any, lanes: int = LANES) -> Any:
+    empty = ir.VectorType(value.type, lanes)(None)
+    first = b.insert_element(empty, value, I32(0))
+    return b.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None))
 
 
-def _flags(b: Any, word: Any) -> Any:
-    return b.bitcast(b.trunc(word, I16), FLAGS)
+def _flags(b: Any, word: Any, lanes: int = LANES) -> Any:
+    return b.bitcast(b.trunc(word, ir.IntType(lanes)), ir.VectorType(I1, lanes))
 
 
 def _word(b: Any, flags: Any) -> Any:
-    return b.zext(b.bitcast(flags, I16), I64)
-
-
-# --- Words ---
-
-
-@_operation(int64(int64))
-def count_bits(b: Any, word: Any) -> Any:
-    return b.ctpop(word)
-
-
-@_operation(int64(int64))
-def first_lanes(b: Any, left: Any) -> Any:
-    """The word of the entries that exist."""
-    partial = b.sub(b.shl(I64(1), left), I64(1))
-    return b.select(b.icmp_signed("<", left, I64(LANES)), partial, I64((1 << LANES) - 1))
+    return b.zext(b.bitcast(flags, ir.IntType(flags.type.count)), I64)
 
 
 # --- Memory ---
@@ -86,30 +76,40 @@ def pointer(b: Any, address: Any) -> Any:
 
 
 @_operation(void(int64))
-def prefetch(b: Any, address: Any) -> None:
-    """Asking a page ahead halves the time for a tensor that is not in the cache."""
-    _llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address), I32(0), I32(3), I32(1))
+def prefetch(b: Any, address: Any, size: int = CACHE_LINE) -> None:
+    """Ask for what lies a page ahead, which halves the time for a tensor outside the cache."""
+    for offset in range(PREFETCH_BYTES, PREFETCH_BYTES + size, CACHE_LINE):
+        ahead = pointer(b, b.add(address, I64(offset)))
+        _llvm(b, "prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
 
 
-def _load(b: Any, address: Any, left: Any, bits: int) -> Any:
-    kind = ir.VectorType(ir.IntType(bits), LANES)
+@_operation(int64(int64))
+def existing(b: Any, left: Any) -> Any:
+    """The word that flags the entries that are left."""
+    partial = b.sub(b.shl(I64(1), left), I64(1))
+    return b.select(b.icmp_signed("<", left, I64(WORD)), partial, I64(-1))
+
+
+def _load(b: Any, address: Any, left: Any, bits: int, lanes: int = LANES) -> Any:
+    kind = ir.VectorType(ir.IntType(bits), lanes)
     source, result = b.inttoptr(address, kind.as_pointer()), cgutils.alloca_once(b, kind)
-    with b.if_else(b.icmp_signed(">=", left, I64(LANES)), likely=True) as (whole, partial):
+    with b.if_else(b.icmp_signed(">=", left, I64(lanes)), likely=True) as (whole, partial):
         with whole:
             b.store(b.load(source, align=1), result)
         with partial:
-            name, flags = f"masked.load.v{LANES}i{bits}.p0", _flags(b, first_lanes(b, left))
+            name, flags = f"masked.load.v{lanes}i{bits}.p0", _flags(b, existing(b, left), lanes)
             b.store(_llvm(b, name, kind, source, I32(1), flags, kind(None)), result)
     return b.load(result)
 
 
 def _store(b: Any, address: Any, left: Any, vector: Any) -> None:
-    bits, target = vector.type.element.width, b.inttoptr(address, vector.type.as_pointer())
-    with b.if_else(b.icmp_signed(">=", left, I64(LANES)), likely=True) as (whole, partial):
+    bits, lanes = vector.type.element.width, vector.type.count
+    target = b.inttoptr(address, vector.type.as_pointer())
+    with b.if_else(b.icmp_signed(">=", left, I64(lanes)), likely=True) as (whole, partial):
         with whole:
             b.store(vector, target, align=1)
         with partial:
-            name, flags = f"masked.store.v{LANES}i{bits}.p0", _flags(b, first_lanes(b, left))
+            name, flags = f"masked.store.v{lanes}i{bits}.p0", _flags(b, existing(b, left), lanes)
             _llvm(b, name, ir.VoidType(), vector, target, I32(1), flags)
 
 
@@ -129,13 +129,64 @@ def store(b: Any, address: Any, left: Any, vector: Any) -> None:
     _store(b, address, left, b.bitcast(vector, INTS))
 
 
+# --- Words ---
+
+
+@_operation(int64(int64))
+def count_bits(b: Any, word: Any) -> Any:
+    return b.ctpop(word)
+
+
+@_operation(int64(int64, int64))
+def load_word(b: Any, address: Any, left: Any) -> Any:
+    return b.bitcast(_load(b, address, b.ashr(b.add(left, I64(7)), I64(3)), 8, WORD // 8), I64)
+
+
+@_operation(types.UniTuple(int64, 4)(int64, int64, boolean, int32, int32))
+def classify(b: Any, address: Any, left: Any, signed: Any, low: Any, high: Any) -> Any:
+    """Words for the float32 keys that lie above `high`, within the bounds and below zero.
+
+    A fourth is 0 if all are finite. A key is the bits of the magnitude, with the sign if `signed`:
+    integers compare alike whether or not the CPU flushes denormals.
+    """
+    prefetch(b, address, 4 * WORD)
+    bits = _load(b, address, left, 32, WORD)
+    magnitude = b.and_(bits, bits.type(MAGNITUDE))
+    negative = b.icmp_unsigned(">", bits, bits.type(MAGNITUDE + 1))
+    keys = b.select(signed, b.select(negative, b.neg(magnitude), magnitude), magnitude)
+    above, reaching = (
+        b.and_(_word(b, b.icmp_signed(test, keys, _repeated(b, bound, WORD))), existing(b, left))
+        for test, bound in ((">", high), (">=", low))
+    )
+    # Comparing costs more than taking a maximum.
+    quarters = (INTS(list(range(start, start + LANES))) for start in range(0, WORD, LANES))
+    largest = functools.reduce(
+        lambda x, y: _llvm(b, f"smax.v{LANES}i32", INTS, x, y),
+        (b.shuffle_vector(magnitude, magnitude, quarter) for quarter in quarters),
+    )
+    broken = _word(b, b.icmp_signed(">=", largest, INTS(INFINITY)))
+    return cgutils.pack_array(b, [above, b.xor(reaching, above), _word(b, negative), broken])
+
+
+def _store_flagged(b: Any, address: Any, left: Any, word: Any, vector: Any) -> None:
+    prefetch(b, address, WORD * vector.type.element.width // 8)
+    _store(b, address, left, b.select(_flags(b, word, WORD), vector, vector.type(None)))
+
+
 @_operation(void(int64, int64, int64, int64, int64))
-def copy_flagged(b: Any, source: Any, target: Any, left: Any, word: Any, itemsize: Any) -> None:
+def copy_flagged(b: Any, target: Any, left: Any, word: Any, source: Any, itemsize: Any) -> None:
     """Copy the entries whose flag is set and zero the rest. Moving bits serves every dtype."""
     for size in (4, 2, 1, 8):
         with b.if_then(b.icmp_signed("==", itemsize, I64(size))):
-            vector = _load(b, source, left, 8 * size)
-            _store(b, target, left, b.select(_flags(b, word), vector, vector.type(None)))
+            prefetch(b, source, WORD * size)
+            _store_flagged(b, target, left, word, _load(b, source, left, 8 * size, WORD))
+
+
+@_operation(void(int64, int64, int64, int64, float32))
+def fill_flagged(b: Any, target: Any, left: Any, word: Any, signs: Any, magnitude: Any) -> None:
+    """The same for floats of one `magnitude`, which are negative where `signs` flags them."""
+    values = (_repeated(b, b.bitcast(x, I32), WORD) for x in (b.fneg(magnitude), magnitude))
+    _store_flagged(b, target, left, word, b.select(_flags(b, signs, WORD), *values))
 
 
 # --- Arithmetic ---
@@ -241,16 +292,3 @@ def totals(b: Any, xs: Any, factors: Any) -> Any:
     scaled = [b.fmul(sums[j], b.load(b.gep(first, [I32(j)]))) for j in range(STACK)]
     stacks = [cgutils.pack_array(b, [_repeated(b, x) for x in row]) for row in (sums, scaled)]
     return cgutils.pack_array(b, stacks)
-
-
-# --- Keys: integers that sort as floats do, whether or not the CPU flushes denormals ---
-
-
-@_operation(int64(floats, boolean, int32))
-def keys_above(b: Any, x: Any, signed: Any, bound: Any) -> Any:
-    """Which keys exceed `bound`. A key is the bits of the magnitude, with the sign if `signed`."""
-    bits = b.bitcast(x, INTS)
-    magnitude = b.and_(bits, INTS(MAGNITUDE))
-    negative = b.icmp_signed("<", b.select(signed, bits, magnitude), INTS(0))
-    keys = b.select(negative, b.neg(magnitude), magnitude)
-    return _word(b, b.icmp_signed(">", keys, _repeated(b, bound)))

@@ -7,7 +7,6 @@ from . import Array, entry, inlined, inner, threaded
 from .masking import Source, read
 from .simd import (
     LANES,
-    PREFETCH_BYTES,
     STACK,
     Floats,
     add_products,
@@ -55,8 +54,8 @@ def _step(
 ) -> None:
     _, momentum, _, pull, centre, floor = settings
     scores, average = addresses[SCORES] + 4 * position, addresses[AVERAGE] + 4 * position
-    prefetch(scores + PREFETCH_BYTES)
-    prefetch(average + PREFETCH_BYTES)
+    prefetch(scores)
+    prefetch(average)
     mixed, zero = load(average, left), repeat(0.0)
     mixed = mixed + repeat(1 - momentum) * (slope - mixed)
     # A dead unit's average would otherwise decay into the slow denormal range.
