@@ -61,14 +61,14 @@ def in_rounds(calls, rounds=11, length=0.1):
     """Seconds per call in each round. An untimed call first refills the caches."""
     repeats = {}
     for name, call in calls.items():
-        yield from burst(call, 1)
+        # The first two steps compile, and allocate what later ones reuse.
+        yield from burst(call, 2)
         count = max(1, round(length / (yield from burst(call, 1))))
         repeats[name] = count + (-count % call.PERIOD if isinstance(call, InFit) else 0)
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            if repeats[name] > 1:
-                yield from burst(call, 1)
+            yield from burst(call, 1)
             times[name].append((yield from burst(call, repeats[name])))
     return times
 
