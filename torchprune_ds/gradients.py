@@ -132,7 +132,7 @@ class _StraightThroughOnCpu(torch.autograd.Function):
             weight_grad = masked_by(dense, masker.unpacked(bits)) if for_weight else None
             score_grad = _score_gradient(dense, weight, scores, rule) if for_scores else None
             return weight_grad, score_grad, None, None
-        spare = masker.large and is_temporary(references(grad), grad)
+        spare = masker.recycles and is_temporary(references(grad), grad)
         if for_weight:
             weight_grad = masker.weight_gradient(grad, bits)
         if for_scores and rule is Rule.DEFERRED:
@@ -170,7 +170,7 @@ def straight_through(
         if masker is None:
             workspace.release()
             return _straight_through_eagerly(weight, scores, competitors, keep, rule)
-    recycler = workspace.recycler_for(scores) if masker.large else None
+    recycler = workspace.recycler_for(scores) if masker.recycles else None
     signed = rule is Rule.SIGNED
     out, bits, signs = masker.mask(weight, scores, competitors, int(keep), signed, recycler)
     selection = [masker, recycler, rule, bits, signs, out]

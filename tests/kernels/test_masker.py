@@ -14,7 +14,7 @@ import torchprune_ds as tds
 from torchprune_ds.gradients import Rule, straight_through
 from torchprune_ds.kernels.memory import Workspace
 
-SHAPES = [(5, 3, 2, 2), (73, 101, 3, 3), (64, 1024, 1, 1), (37, 67, 3, 3, 3)]
+SHAPES = [(5, 3, 2, 2), (173, 171, 3, 3), (64, 1024, 1, 1), (37, 67, 3, 3, 3)]
 
 
 def laid_out(tensor, channels_last):
@@ -57,7 +57,7 @@ def test_masks_and_gradients_against_the_definition(two_threads, data, shape, le
 
 @pytest.fixture
 def layer():
-    return tds.double_score(tds.init_weights(nn.Linear(300, 300, bias=False), 0))
+    return tds.double_score(tds.init_weights(nn.Linear(520, 520, bias=False), 0))
 
 
 @pytest.mark.parametrize("amount", [None, 0.5])
@@ -73,7 +73,7 @@ def test_what_is_decided_once_is_not_decided_again(amount):
     assert workspace.masker is None
 
 
-@pytest.mark.parametrize("use", [lambda w: torch.ones(2, 300) @ w.t(), torch.sin])
+@pytest.mark.parametrize("use", [lambda w: torch.ones(2, 520) @ w.t(), torch.sin])
 def test_a_temporary_gradient_is_overwritten_and_then_holds_the_next_weights(layer, use):
     weight, addresses = layer.weight, []
     weight.register_hook(lambda grad: addresses.append(grad.data_ptr()))
@@ -154,14 +154,14 @@ HOLDERS = [
 
 @pytest.mark.parametrize("backward", HOLDERS)
 def test_a_gradient_that_anyone_else_can_see_is_left_alone(layer, backward):
-    slope, held = torch.randn(300, 300), []
+    slope, held = torch.randn(520, 520), []
     backward(layer.weight, slope, held)
     original = layer.parametrizations.weight.original
     assert_equal(tds.score_parameters(layer)[0].grad, slope * original)
     layer.zero_grad()
-    layer(torch.ones(300))
+    layer(torch.ones(520))
     seen = torch.tensor([]).set_(held[0]) if isinstance(held[0], torch.UntypedStorage) else held[0]
-    assert_equal(seen.view(300, 300), slope)
+    assert_equal(seen.view(520, 520), slope)
 
 
 def test_a_loss_that_is_kept_holds_no_mask(layer):
@@ -186,7 +186,7 @@ def test_a_second_derivative_uses_the_same_mask():
 
 
 def test_recycled_memory_never_overwrites_a_tensor_that_is_still_held():
-    layer = tds.double_score(nn.Linear(300, 300, bias=False))
+    layer = tds.double_score(nn.Linear(520, 520, bias=False))
     (scores,) = tds.score_parameters(layer)
     address = layer.weight.data_ptr()
     assert layer.weight.data_ptr() == address
@@ -195,6 +195,6 @@ def test_recycled_memory_never_overwrites_a_tensor_that_is_still_held():
         for _ in range(2):
             layer.zero_grad()
             scores.data.uniform_(0, 0.06)
-            layer(torch.randn(2, 300)).sum().backward()
+            layer(torch.randn(2, 520)).sum().backward()
             held.append((tensor := hold(), tensor.clone()))
     assert all(torch.equal(tensor, copy) for tensor, copy in held)

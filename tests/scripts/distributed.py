@@ -14,7 +14,7 @@ import torchprune_ds as tds
 from torchprune_ds.kernels import masker
 
 # For the test alone: these small weights take the path of large ones.
-masker.LARGE = 16
+masker.LARGE = masker.RECYCLED = 16
 
 dist.init_process_group("gloo")
 RANK = dist.get_rank()

@@ -12,7 +12,7 @@ from .loops import Array, masking, ranking
 from .loops.masking import Source
 from .loops.scanning import MAX_SPAN
 from .loops.simd import WORD
-from .memory import LARGE, Recycler
+from .memory import RECYCLED, Recycler, keep_freed_memory
 from .threads import threads_for
 
 # The number of channels and of pixels, where the channels lie last in memory.
@@ -20,6 +20,8 @@ Layout = tuple[int, int]
 CONTIGUOUS = (1, 1)
 # Weights of one magnitude at one bit each, and the array that holds those bits.
 Signs = tuple[Source, Array]
+# From this many entries on, it pays to remember facts about the frozen tensors.
+LARGE = 1 << 16
 READABLE = torch.float32, torch.bfloat16
 
 
@@ -81,8 +83,10 @@ class Masker:
         self.size, self.itemsize, self.layout = scores.numel(), weight.element_size(), layout
         self.geometry = scores.shape, scores.stride()
         self.bits_shape = 2, (self.size + WORD - 1) // WORD * 8
-        self.large = self.size >= LARGE
+        self.large, self.recycles = self.size >= LARGE, self.size >= RECYCLED
         self.hint = hint_at(readable_address(scores), self.size)
+        if self.large:
+            keep_freed_memory()
 
     def mask(
         self,
@@ -101,7 +105,7 @@ class Masker:
             threads, signs = threads_for(size), signs_of(weight)
             if competitors is not None:
                 ascending = bool(frozen.known(competitors, rivals, size, ranking.ascends))
-        out = recycler.empty_like(weight) if recycler and self.large else torch.empty_like(weight)
+        out = recycler.empty_like(weight) if recycler else torch.empty_like(weight)
         values = signs[0] if signs else (readable_address(weight), self.itemsize, 0.0)
         if not (values[0] and address and (rivals or competitors is None)):
             raise RuntimeError("the storage of a masked tensor or of its scores has been freed")
@@ -139,9 +143,7 @@ class Masker:
             if grad is given[0] and weight is given[1]:
                 self.fits_gradient = metadata_guard(grad, weight)
         slopes, weights = source_of(grad), signs[0] if signs else source_of(weight)
-        if not self.large:
-            out = torch.empty_like(scores)
-        elif spare and grad.dtype is torch.float32:
+        if spare and grad.dtype is torch.float32:
             out = recycler.adopt(grad) if recycler else grad
         else:
             out = recycler.empty_like(scores) if recycler else torch.empty_like(scores)
@@ -162,7 +164,7 @@ def masker_for(weight: Tensor, scores: Tensor, *rivals: Tensor) -> Masker | None
 def keep_bits(values: Tensor, bits: Array, recycler: Recycler | None) -> Tensor:
     """`values` must be dense, and `bits` in the order of its memory."""
     size, signs = values.numel(), signs_of(values)
-    out = recycler.empty_like(values) if recycler and size >= LARGE else torch.empty_like(values)
+    out = recycler.empty_like(values) if recycler and size >= RECYCLED else torch.empty_like(values)
     source = signs[0] if signs else source_of(values)
     masking.keep_bits(source, bits, out.data_ptr(), size, threads_for(size))
     return out

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..torch_internals import other_storage_users, owns_its_memory, references
 
-# Below this many entries, neither a second thread nor any bookkeeping saves more than it costs.
-LARGE = 1 << 16
+# Below this many entries, looking after a block costs more than asking the allocator for another.
+RECYCLED = 1 << 18
 
 
 class Recycler:
@@ -38,18 +38,19 @@ class Recycler:
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Let the spare block go, and reuse the memory of `tensor` when its users are done."""
-        _keep_freed_memory()
         self.spares[tensor.dtype] = tensor.data
         return tensor
 
 
 @functools.cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stop glibc from returning a freed block to the system just before the next is asked for.
 
-    It keeps twice the largest block of under 32 MB that it has seen freed: see mallopt(3).
+    It keeps twice the largest mapped block of under 32 MB that it has seen freed: see mallopt(3).
+    The first few may fit into holes of the heap rather than be mapped. None is ever touched.
     """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    blocks = [torch.empty(31 << 20, dtype=torch.uint8, device="cpu") for _ in range(6)]
+    del blocks
 
 
 class Workspace:

@@ -6,12 +6,13 @@ import threading
 import numba
 import torch
 
-from .memory import LARGE
+# Below this many entries, a second thread costs more than it saves.
+THREADED = 1 << 16
 
 
 def threads_for(size: int) -> int:
     """Follow torch's count. It is 1 in a forked DataLoader worker, where OpenMP would hang."""
-    return 1 if size < LARGE else _share_pool(torch.get_num_threads(), threading.get_ident())
+    return 1 if size < THREADED else _share_pool(torch.get_num_threads(), threading.get_ident())
 
 
 @functools.lru_cache(maxsize=1)
