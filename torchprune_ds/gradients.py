@@ -138,7 +138,7 @@ class _StraightThroughOnCpu(torch.autograd.Function):
         if for_scores and rule is Rule.DEFERRED:
             score_grad = recycler.adopt(grad) if spare and recycler else grad
         elif for_scores:
-            score_grad = masker.score_gradient(grad, weight, scores, bits, signs, recycler, spare)
+            score_grad = masker.score_gradient(grad, weight, bits, signs, recycler, spare)
         return weight_grad, score_grad, None, None
 
 

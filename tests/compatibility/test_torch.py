@@ -165,6 +165,20 @@ def test_a_checkpoint_can_be_recomputed_under_a_dispatch_mode():
     assert_equal(gradients, score_gradients(model, model(X).sum()))
 
 
+def test_weights_stay_frozen_under_torch_func(model):
+    parameters = {name: p.detach() for name, p in model.named_parameters()}
+    weights = {name: p for name, p in parameters.items() if name.endswith("original")}
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, X).sum()
+
+    def batched_loss(weights):
+        return torch.func.vmap(loss)({name: w[None] for name, w in weights.items()}).sum()
+
+    assert not torch.func.jvp(loss, (weights,), (weights,))[1].any()
+    assert not any(grad.any() for grad in torch.func.grad(batched_loss)(weights).values())
+
+
 def test_torch_func(model):
     scores = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
 

@@ -198,3 +198,13 @@ def test_recycled_memory_never_overwrites_a_tensor_that_is_still_held():
             layer(torch.randn(2, 520)).sum().backward()
             held.append((tensor := hold(), tensor.clone()))
     assert all(torch.equal(tensor, copy) for tensor, copy in held)
+
+
+def test_a_change_of_layout_between_the_passes_keeps_the_gradient_right():
+    conv = tds.double_score(nn.Conv2d(4, 6, 3, bias=False))
+    (scores,), slope = tds.score_parameters(conv), torch.randn(6, 4, 3, 3)
+    scores.data.normal_()
+    loss = (conv.weight * slope).sum()
+    conv.to(memory_format=torch.channels_last)
+    loss.backward()
+    assert_equal(scores.grad, slope * conv.parametrizations.weight.original * scores.sign())

@@ -22,6 +22,7 @@ CONTIGUOUS = (1, 1)
 Signs = tuple[Source, Array]
 # From this many entries on, it pays to remember facts about the frozen tensors.
 LARGE = 1 << 16
+FREED = "the storage of a masked tensor or of its scores has been freed"
 READABLE = torch.float32, torch.bfloat16
 
 
@@ -64,11 +65,12 @@ def source_of(tensor: Tensor) -> Source:
     return readable_address(tensor), tensor.element_size(), 0.0
 
 
-def readable(tensor: Tensor, scores: Tensor) -> Tensor:
-    """`tensor`, or a copy if the loops cannot read it beside `scores`."""
-    if tensor.dtype in READABLE and layout_of(tensor) == layout_of(scores) and address_of(tensor):
+def readable(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor`, or a copy in the image of `like` if the loops cannot read the two side by side."""
+    alike = tensor.shape == like.shape and layout_of(tensor) == layout_of(like)
+    if alike and tensor.dtype in READABLE and address_of(tensor):
         return tensor
-    return torch.empty_like(scores).copy_(tensor)
+    return torch.empty_like(like).copy_(tensor)
 
 
 class Masker:
@@ -105,10 +107,10 @@ class Masker:
             threads, signs = threads_for(size), signs_of(weight)
             if competitors is not None:
                 ascending = bool(frozen.known(competitors, rivals, size, ranking.ascends))
-        out = recycler.empty_like(weight) if recycler else torch.empty_like(weight)
+        out = (recycler or torch).empty_like(weight)
         values = signs[0] if signs else (readable_address(weight), self.itemsize, 0.0)
         if not (values[0] and address and (rivals or competitors is None)):
-            raise RuntimeError("the storage of a masked tensor or of its scores has been freed")
+            raise RuntimeError(FREED)
         addresses, bits = (address, rivals, out.data_ptr()), np.empty(self.bits_shape, np.uint8)
         if not ranking.keep_top_k(
             values, addresses, bits, size, keep, signed, ascending, self.layout, self.hint, threads
@@ -129,7 +131,6 @@ class Masker:
         self,
         grad: Tensor,
         weight: Tensor,
-        scores: Tensor,
         bits: Array,
         signs: Signs | None,
         recycler: Recycler | None,
@@ -137,16 +138,21 @@ class Masker:
     ) -> Tensor:
         """If `grad` is `spare`, the result takes its place while that is still in the cache."""
         if not self.fits_gradient(grad, weight):
-            given = grad, weight
-            grad, weight = readable(grad, scores), readable(weight, scores)
+            given, like = (
+                (grad, weight),
+                grad.new_empty_strided(*self.geometry, dtype=torch.float32),
+            )
+            grad, weight = readable(grad, like), readable(weight, like)
             spare = spare or grad is not given[0]
             if grad is given[0] and weight is given[1]:
                 self.fits_gradient = metadata_guard(grad, weight)
         slopes, weights = source_of(grad), signs[0] if signs else source_of(weight)
+        if not weights[0]:
+            raise RuntimeError(FREED)
         if spare and grad.dtype is torch.float32:
             out = recycler.adopt(grad) if recycler else grad
         else:
-            out = recycler.empty_like(scores) if recycler else torch.empty_like(scores)
+            out = (recycler or torch).empty_like(grad, dtype=torch.float32)
         size = self.size
         masking.score_gradient(slopes, weights, bits, out.data_ptr(), size, threads_for(size))
         return out

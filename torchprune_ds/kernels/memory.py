@@ -22,8 +22,8 @@ class Recycler:
     def __init__(self) -> None:
         self.spares: dict[torch.dtype, Tensor] = {}
 
-    def empty_like(self, like: Tensor) -> Tensor:
-        block = self.spares.get(like.dtype)
+    def empty_like(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        block = self.spares.get(dtype or like.dtype)
         if block is not None:
             # Claim first and count second, so that two threads cannot both find it idle.
             claim = block.data
@@ -34,7 +34,7 @@ class Recycler:
                 and owns_its_memory(block)
             ):
                 return claim
-        return self.adopt(torch.empty_like(like))
+        return self.adopt(torch.empty_like(like, dtype=dtype))
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Let the spare block go, and reuse the memory of `tensor` when its users are done."""

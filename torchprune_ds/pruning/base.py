@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..gradients import keep_bits
 from ..kernels.memory import Workspace
@@ -41,7 +41,9 @@ class Masking(KeepsDtypes):
         raise NotImplementedError
 
     def forward(self, weight: Tensor) -> Tensor:
-        if weight.requires_grad and not self.train_weights:
+        # A frozen Parameter is passed as it is, since the kernels cannot watch an alias for writes.
+        # Anything else may carry a tangent, or a gradient for an outer transform.
+        if not self.train_weights and (weight.requires_grad or type(weight) is not nn.Parameter):
             weight = weight.detach()
         try:
             return self.masked(weight)

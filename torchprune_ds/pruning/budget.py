@@ -36,6 +36,7 @@ class Budget:
         optimizer_steps.subscribe(self)
 
     def deal(self, communicate: bool = True) -> None:
+        """Sharded scores keep their counts unless the ranks may `communicate`."""
         for member in [member for member in self.members if member.was_stripped()]:
             member.release()
         scores = [member.scores for member in self.members]

@@ -51,7 +51,7 @@ def draw_competitors(weight: Tensor, generator: torch.Generator | None) -> Tenso
 def ascending(competitors: Tensor) -> Tensor:
     """Their order changes no mask, and once sorted they can be searched rather than read."""
     if competitors.is_cpu and address_of(competitors):
-        # Torch's sort takes thirty times as long.
+        # NumPy's sort is vectorised, and torch's is not.
         return torch.from_numpy(np.sort(competitors.numpy(), axis=None)).view(competitors.shape)
     return competitors
 
