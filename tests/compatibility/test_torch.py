@@ -269,6 +269,7 @@ def test_no_key_looks_like_one_of_torchs_masks(model):
     assert all(buffer.dim() == 0 for buffer in model.buffers())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripting_names_the_way_out(model):
     with pytest.raises(RuntimeError, match="remove"):
         torch.jit.script(model)
