@@ -70,7 +70,7 @@ def operations():
             rows = []
             for label, function, *arguments in calls:
                 time, peak = measure(lambda f=function, a=arguments: f(*a))
-                rows.append([label, f"{time:.2f}", f"{peak / 1e6:.0f} MB"])
+                rows.append([label, f"{time:.2f}", f"{max(peak, 0) / 1e6:.0f} MB"])
         return [*rows, ["the file", "", f"{path.stat().st_size / 1e6:.1f} MB"]]
 
 

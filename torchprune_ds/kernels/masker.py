@@ -21,7 +21,7 @@ CONTIGUOUS = (1, 1)
 # Weights of one magnitude at one bit each, and the array that holds those bits.
 Signs = tuple[Source, Array]
 # From this many entries on, it pays to remember facts about the frozen tensors.
-LARGE = 1 << 16
+LARGE = 1 << 15
 FREED = "the storage of a masked tensor or of its scores has been freed"
 READABLE = torch.float32, torch.bfloat16
 

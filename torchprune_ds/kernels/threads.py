@@ -7,7 +7,7 @@ import numba
 import torch
 
 # Below this many entries, a second thread costs more than it saves.
-THREADED = 1 << 16
+THREADED = 1 << 15
 
 
 def threads_for(size: int) -> int:
