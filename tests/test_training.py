@@ -1,4 +1,5 @@
 import copy
+import gc
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -180,6 +181,29 @@ def test_evaluate_weights_batches_by_their_size():
     expected = nn.functional.cross_entropy(logits, y), (logits.argmax(1) == y).float().mean()
     assert metrics == pytest.approx(list(map(float, expected)))
     assert tds.evaluate(model, [(x, logits)], nn.functional.mse_loss) == (0, None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_small_losses_are_not_lost_beside_a_large_one(dtype):
+    losses = torch.tensor([2.0**30] + [1.0] * 1023, dtype=dtype)
+    batches = [(torch.ones(3, 1), loss) for loss in losses]
+    metrics = tds.evaluate(nn.Linear(1, 1), batches, lambda _, loss: loss)
+    assert metrics.loss == (2**30 + 1023) / 1024
+
+
+@pytest.mark.parametrize("run", [tds.evaluate, lambda *args: tds.fit(*args, epochs=1)])
+def test_a_long_epoch_holds_no_more_tensors_than_a_short_one(run):
+    alive = []
+
+    def stream():
+        for step in range(101):
+            if step in (20, 100):
+                gc.collect()
+                alive.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
+            yield torch.randn(4, 3), torch.randint(2, (4,))
+
+    run(tds.double_score(nn.Linear(3, 2)), stream())
+    assert alive[1] <= alive[0]
 
 
 def test_recomputed_statistics_are_the_averages():

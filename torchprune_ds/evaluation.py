@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .batches import LossFn, Objective, Outcome
 from .sharding import is_sharded, sum_over_ranks
@@ -29,20 +29,26 @@ class Tally:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.outcomes: list[Outcome] = []
+        self.loss: Tensor | None = None
+        self.size = 0
+        self.correct: Tensor | int = 0
+        self.labelled: Tensor | int = 0
 
     def add(self, outcome: Outcome) -> None:
-        self.outcomes.append(outcome._replace(loss=outcome.loss.detach()))
+        loss = outcome.loss.detach()
+        if self.loss is None:
+            # In float32, a long epoch's last batches would be rounded away. MPS has nothing wider.
+            self.loss = loss.new_zeros((), dtype=torch.float32 if loss.is_mps else torch.float64)
+        self.loss.add_(loss, alpha=outcome.size)
+        self.size += outcome.size
+        if outcome.grades is not None:
+            self.correct += outcome.grades[0]
+            self.labelled += outcome.grades[1]
 
     def result(self) -> Metrics:
-        if not self.outcomes:
+        if self.loss is None:
             raise ValueError("there are no batches to evaluate")
-        losses = torch.stack([outcome.loss for outcome in self.outcomes]).tolist()
-        sizes = [outcome.size for outcome in self.outcomes]
-        graded = [torch.stack(o.grades) for o in self.outcomes if o.grades is not None]
-        correct, labelled = torch.stack(graded).sum(0).tolist() if graded else (0, 0)
-        weighted = sum(loss * size for loss, size in zip(losses, sizes, strict=True))
-        sums = [weighted, sum(sizes), correct, labelled]
+        sums = [float(value) for value in (self.loss, self.size, self.correct, self.labelled)]
         loss, size, correct, labelled = sum_over_ranks(self.model, sums)
         return Metrics(loss / size, correct / labelled if labelled else None)
 
