@@ -21,6 +21,7 @@ LANES = 16
 WORD = 64
 CACHE_LINE = 64
 PREFETCH_BYTES = 4096
+SIGN = 0x80000000
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
 
@@ -61,6 +62,13 @@ def _repeated(b: Any, value: Any, lanes: int = LANES) -> Any:
 
 def _flags(b: Any, word: Any, lanes: int = LANES) -> Any:
     return b.bitcast(b.trunc(word, ir.IntType(lanes)), ir.VectorType(I1, lanes))
+
+
+def _sign_bits(b: Any, word: Any, lanes: int = LANES) -> Any:
+    """Each flag as the sign bit of a lane. Without AVX-512, shifts are far cheaper than selects."""
+    kind, halves = ir.VectorType(I32, lanes), b.bitcast(word, ir.VectorType(I32, 2))
+    spread = b.shuffle_vector(halves, halves, kind([lane // 32 for lane in range(lanes)]))
+    return b.and_(b.shl(spread, kind([31 - lane % 32 for lane in range(lanes)])), kind(SIGN))
 
 
 def _word(b: Any, flags: Any) -> Any:
@@ -150,22 +158,34 @@ def classify(b: Any, address: Any, left: Any, signed: Any, low: Any, high: Any) 
     integers compare alike whether or not the CPU flushes denormals.
     """
     prefetch(b, address, 4 * WORD)
-    bits = _load(b, address, left, 32, WORD)
+    result = cgutils.alloca_once(b, ir.ArrayType(I64, 4))
+    # Code for each case apart needs half the registers.
+    with b.if_else(signed) as branches:
+        for branch, with_sign in zip(branches, (True, False), strict=True):
+            with branch:
+                words = _classify(b, _load(b, address, left, 32, WORD), with_sign, low, high)
+                b.store(
+                    cgutils.pack_array(b, [b.and_(w, existing(b, left)) for w in words]), result
+                )
+    return b.load(result)
+
+
+def _classify(b: Any, bits: Any, signed: bool, low: Any, high: Any) -> list[Any]:
     magnitude = b.and_(bits, bits.type(MAGNITUDE))
-    negative = b.icmp_unsigned(">", bits, bits.type(MAGNITUDE + 1))
-    keys = b.select(signed, b.select(negative, b.neg(magnitude), magnitude), magnitude)
+    negative = b.icmp_unsigned(">", bits, bits.type(SIGN))
+    keys = b.select(negative, b.neg(magnitude), magnitude) if signed else magnitude
     above, reaching = (
-        b.and_(_word(b, b.icmp_signed(test, keys, _repeated(b, bound, WORD))), existing(b, left))
-        for test, bound in ((">", high), (">=", low))
+        _word(b, b.icmp_signed(">", keys, _repeated(b, bound, WORD)))
+        for bound in (high, b.sub(low, I32(1)))
     )
     # Comparing costs more than taking a maximum.
-    quarters = (INTS(list(range(start, start + LANES))) for start in range(0, WORD, LANES))
+    vectors = (INTS(list(range(start, start + LANES))) for start in range(0, WORD, LANES))
     largest = functools.reduce(
         lambda x, y: _llvm(b, f"smax.v{LANES}i32", INTS, x, y),
-        (b.shuffle_vector(magnitude, magnitude, quarter) for quarter in quarters),
+        (b.shuffle_vector(magnitude, magnitude, vector) for vector in vectors),
     )
     broken = _word(b, b.icmp_signed(">=", largest, INTS(INFINITY)))
-    return cgutils.pack_array(b, [above, b.xor(reaching, above), _word(b, negative), broken])
+    return [above, b.xor(reaching, above), _word(b, negative), broken]
 
 
 def _store_flagged(b: Any, address: Any, left: Any, word: Any, vector: Any) -> None:
@@ -185,8 +205,8 @@ def copy_flagged(b: Any, target: Any, left: Any, word: Any, source: Any, itemsiz
 @_operation(void(int64, int64, int64, int64, float32))
 def fill_flagged(b: Any, target: Any, left: Any, word: Any, signs: Any, magnitude: Any) -> None:
     """The same for floats of one `magnitude`, which are negative where `signs` flags them."""
-    values = (_repeated(b, b.bitcast(x, I32), WORD) for x in (b.fneg(magnitude), magnitude))
-    _store_flagged(b, target, left, word, b.select(_flags(b, signs, WORD), *values))
+    values = _repeated(b, b.bitcast(magnitude, I32), WORD)
+    _store_flagged(b, target, left, word, b.or_(values, _sign_bits(b, signs, WORD)))
 
 
 # --- Arithmetic ---
@@ -229,7 +249,7 @@ def where(b: Any, word: Any, flagged: Any, otherwise: Any) -> Any:
 
 @_operation(floats(int64, floats))
 def negate_flagged(b: Any, word: Any, x: Any) -> Any:
-    return where(b, word, b.fneg(x), x)
+    return b.bitcast(b.xor(b.bitcast(x, INTS), _sign_bits(b, word)), FLOATS)
 
 
 @_operation(float32(floats))
