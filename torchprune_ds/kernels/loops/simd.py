@@ -159,14 +159,13 @@ def classify(b: Any, address: Any, left: Any, signed: Any, low: Any, high: Any) 
     """
     prefetch(b, address, 4 * WORD)
     result = cgutils.alloca_once(b, ir.ArrayType(I64, 4))
-    # Code for each case apart needs half the registers.
+    # As one path, the two cases do not fit in AVX2's registers.
     with b.if_else(signed) as branches:
         for branch, with_sign in zip(branches, (True, False), strict=True):
             with branch:
                 words = _classify(b, _load(b, address, left, 32, WORD), with_sign, low, high)
-                b.store(
-                    cgutils.pack_array(b, [b.and_(w, existing(b, left)) for w in words]), result
-                )
+                words = [b.and_(word, existing(b, left)) for word in words]
+                b.store(cgutils.pack_array(b, words), result)
     return b.load(result)
 
 
