@@ -35,7 +35,15 @@ def test_command_line_examples(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["selection", "pruning.method", "pruning.models", "report", "search", "testing"]
+    "name",
+    [
+        "patterns.selection",
+        "model.summary",
+        "interop.prune",
+        "interop.search",
+        "scoring",
+        "testing",
+    ],
 )
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"torchprune_ds.{name}"))

@@ -4,18 +4,18 @@ import importlib
 from types import ModuleType
 
 from . import methods
-from .evaluation import Metrics, evaluate
+from .deploy.sparse import to_sparse
+from .interop.prune import DoubleScorePruning
+from .interop.search import Search
 from .kernels import use_kernels
-from .pruning.export import baked_state_dict, masks, remove, score_parameters, to_prune
-from .pruning.method import DoubleScorePruning
-from .pruning.models import apply_masks, double_score, edge_popup, global_unstructured
-from .report import Summary, summary
-from .search import Search
-from .selection import double_score_mask, scores_for_mask, top_k_mask
-from .sparse import to_sparse
+from .model.export import baked_state_dict, masks, remove, score_parameters, to_prune
+from .model.summary import Summary, summary
+from .model.weights import init_weights
+from .patterns.selection import double_score_mask, scores_for_mask, top_k_mask
+from .scoring import apply_masks, double_score, edge_popup, global_unstructured
 from .ticket import TicketError, load_ticket, read_ticket, save_ticket, unload_ticket
-from .training import History, Hook, State, fit
-from .weights import init_weights
+from .training.evaluation import Metrics, evaluate
+from .training.loop import History, Hook, State, fit
 
 __version__ = "0.1.0"
 

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor, nn
 
-from .report import summary
-from .selection import as_mask
-from .training import History
+from .model.summary import summary
+from .patterns.selection import as_mask
+from .training.loop import History
 
 MAX_LEGEND_ENTRIES = 8
 MAX_PIXELS = 1024

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -12,57 +12,107 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .kernels import portable
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def is_sharded(tensor: Tensor) -> bool:
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_first_rank() -> bool:
+    return not is_distributed() or dist.get_rank() == 0
+
+
+def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
     # The import is slow, and nothing can be sharded before someone has made it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def gathered(tensor: Any) -> Tensor:
+def reshard(model: nn.Module) -> None:
+    """After a forward pass FSDP2 leaves whole copies in the root, which no optimizer must hold."""
+    if fsdp := is_distributed() and sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
+def compute_device(tensor: Tensor) -> torch.device:
+    """Where `tensor` is used. Under CPU offload, that is not where its shards are stored."""
+    if is_sharded(tensor) and tensor.device.type != tensor.device_mesh.device_type:
+        return torch.device(tensor.device_mesh.device_type)
+    return tensor.device
+
+
+def gathered(tensor: Tensor) -> Tensor:
     """The whole tensor. If it is sharded, every rank must make this call."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    moved = tensor.to(compute_device(tensor))
+    return moved.full_tensor().to(tensor.device)  # type: ignore[attr-defined]
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """This rank's part of the tensor."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def sum_over_shards(like: Any, values: Tensor) -> Tensor:
+def part_of(whole: Tensor, like: "DTensor") -> Tensor:
+    """This rank's part of `whole`, were it sharded as `like` is."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
+
+
+def sum_over(groups: Sequence["dist.ProcessGroup"], device: torch.device, values: Tensor) -> Tensor:
+    """The sum travels on `device`, and comes back to where `values` are."""
+    if not groups:
+        return values
+    total = values.to(device, copy=True)
+    for group in groups:
+        dist.all_reduce(total, group=group)
+    return total.to(values.device)
+
+
+def sum_over_shards(like: Tensor, values: Tensor) -> Tensor:
     """Add up `values` over the ranks that hold the different parts of `like`."""
     if not is_sharded(like):
         return values
-    from torch.distributed.tensor import DTensor, Partial, Replicate
-
-    partial = [Replicate() if p.is_replicate() else Partial() for p in like.placements]
-    return DTensor.from_local(values, like.device_mesh, partial).full_tensor()
+    axes = [axis for axis, placement in enumerate(like.placements) if not placement.is_replicate()]
+    return sum_over(list(map(like.device_mesh.get_group, axes)), compute_device(like), values)
 
 
-def split_sharded_top_k(scores: Sequence[Any], keep: int) -> Tensor:
-    """``kernels.split_top_k`` for sharded scores. Only counts travel between the ranks."""
-    layouts = {(s.device_mesh, s.placements) if is_sharded(s) else None for s in scores}
-    if len(layouts) > 1:
+def split_sharded(scores: Sequence[Tensor], keep: int) -> Tensor:
+    """``kernels.split`` for scores of which some are sharded. Only counts travel."""
+    shards = [tensor for tensor in scores if is_sharded(tensor)]
+    if len({(shard.device_mesh, shard.placements) for shard in shards}) > 1:
         raise RuntimeError(
             "tensors that share an amount must all be sharded over the same mesh; "
             "call fully_shard on the whole model, or exclude the others from double_score"
         )
-    total = functools.partial(sum_over_shards, scores[0])
-    return portable.split_top_k(list(map(local, scores)), keep, False, total)
+    # The root's scores are whole during a forward pass, and must be counted once.
+    parts = [
+        local(s) if is_sharded(s) else part_of(s.detach().flatten(), shards[0]) for s in scores
+    ]
+    return portable.split(parts, keep, False, functools.partial(sum_over_shards, shards[0]))
 
 
-def is_first_rank() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+class Ranks:
+    """The processes that run a model together."""
 
+    def __init__(self, model: nn.Module) -> None:
+        reshard(model)
+        wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+        shard = next((p for p in model.parameters() if is_sharded(p)), None)
+        self.sharded = shard is not None
+        self.groups = [] if shard is None else shard.device_mesh.get_all_groups()
+        if wrapper is not None:
+            self.groups = [wrapper.process_group]
+        self.device = compute_device(next(model.parameters(), torch.empty(0)))
 
-def sum_over_ranks(model: nn.Module, values: list[float]) -> list[float]:
-    """Add up `values` over the processes that run `model` together."""
-    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-    shard: Any = next(filter(is_sharded, model.parameters()), None)
-    if wrapper is None and shard is None:
-        return values
-    groups = shard.device_mesh.get_all_groups() if wrapper is None else [wrapper.process_group]
-    sums = torch.tensor(values, dtype=torch.float64, device=next(model.parameters()).device)
-    for group in groups:
-        dist.all_reduce(sums, group=group)
-    return sums.tolist()
+    def sum(self, values: list[float]) -> list[float]:
+        if not self.groups:
+            return values
+        sums = torch.tensor(values, dtype=torch.float64, device="cpu")
+        return sum_over(self.groups, self.device, sums).tolist()

@@ -12,11 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
 
-from .batches import map_tensors
-from .pruning import export
-from .pruning.method import DoubleScorePruning
-from .pruning.models import double_score
-from .pruning.targets import targets_of
+from .interop.prune import DoubleScorePruning
+from .model import export
+from .model.targets import Site, targets_of
+from .scoring import double_score
+from .training.batches import map_tensors
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # Up to this size entries are drawn one by one, so that a failing example shrinks well.
@@ -39,8 +39,8 @@ def masks(draw: st.DrawFn, shape: tuple[int, ...]) -> Tensor:
     size = math.prod(shape)
     if size <= SHRINKABLE_SIZE:
         flags = draw(st.lists(st.booleans(), min_size=size, max_size=size))
-        return torch.tensor(flags, dtype=torch.bool).view(shape)
-    return torch.rand(shape, generator=draw(_generators())) < draw(st.floats(0, 1))
+        return torch.tensor(flags, dtype=torch.bool, device="cpu").view(shape)
+    return torch.rand(shape, generator=draw(_generators()), device="cpu") < draw(st.floats(0, 1))
 
 
 @st.composite
@@ -53,13 +53,13 @@ def scores(
 ) -> Tensor:
     """Finite tensors: smooth, heavy-tailed, or full of ties, signed zeros and extremes."""
     generator, limits = draw(_generators()), torch.finfo(dtype)
-    values = torch.randn(shape, generator=generator, dtype=torch.float64)
+    values = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
     kind = draw(st.sampled_from(["tied", "smooth", "heavy"]))
     if kind == "tied":
         special = [0.0, -0.0, 1.0, -1.0, 0.5, limits.max, -limits.max, limits.tiny * limits.eps]
         pool = draw(st.lists(st.sampled_from(special) | st.floats(-4, 4), min_size=1, max_size=4))
-        picks = torch.randint(len(pool), shape, generator=generator)
-        values = torch.tensor(pool, dtype=torch.float64)[picks]
+        picks = torch.randint(len(pool), shape, generator=generator, device="cpu")
+        values = values.new_tensor(pool)[picks]
     elif kind == "heavy":
         values = values**15
     values = values.clamp(-limits.max, limits.max).to(dtype)
@@ -137,24 +137,25 @@ def check_module(
         _assert_same(run(masked), run(export.remove(masked)), "removal changes the output")
 
 
-def _method(masking: Any) -> DoubleScorePruning:
+def _method(masking: nn.Module | None) -> DoubleScorePruning:
     assert isinstance(masking, DoubleScorePruning)
     return masking
 
 
-def _overwrite(site: Any, value: Tensor) -> None:
+def _overwrite(site: Site, value: Tensor) -> None:
     if site.chain:
         constant = nn.Identity()
         constant.register_forward_hook(lambda *_: value)
-        site.chain.append(constant)
+        site.parametrizations.append(constant)
     else:
         site.weight.detach().copy_(value)
 
 
-def _check_gradients(outputs: list[Tensor], sites: dict[str, Any]) -> None:
+def _check_gradients(outputs: list[Tensor], sites: dict[str, Site]) -> None:
     generator = torch.Generator().manual_seed(0)
     # A plain sum can be constant, after a softmax or a normalisation.
-    terms = [(o * torch.randn(o.shape, generator=generator).to(o)).sum() for o in outputs]
+    noise = [torch.randn(o.shape, generator=generator, device="cpu").to(o) for o in outputs]
+    terms = [(output * factor).sum() for output, factor in zip(outputs, noise, strict=True)]
     if any(term.requires_grad for term in terms):
         torch.stack(terms).sum().backward()
     for name, site in sites.items():

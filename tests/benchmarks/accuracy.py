@@ -19,7 +19,7 @@ from torchprune_ds.experiments.data import Preprocessing
 from torchprune_ds.experiments.models import conv_net
 from torchprune_ds.experiments.runs import Runs, mean_and_spread
 from torchprune_ds.experiments.studies.landscape import sine_splits
-from torchprune_ds.optim import score_lr
+from torchprune_ds.optim.scores import score_lr
 
 SEEDS = range(3)
 GRID = (0.1, 0.3, 0.5, 0.7, 0.9)

@@ -14,7 +14,7 @@ from torch import nn
 from workloads import workload
 
 import torchprune_ds as tds
-from torchprune_ds.pruning.selectors import choose
+from torchprune_ds.model.selectors import choose
 
 
 def status(field):

@@ -50,7 +50,7 @@ class EdgePopup(nn.Module):
 
 def pairs_of(model):
     """The tensors that double_score would mask, so that every rival masks the same."""
-    names = (target.name.rpartition(".") for target in tds.pruning.selectors.choose(model)[0])
+    names = (target.name.rpartition(".") for target in tds.model.selectors.choose(model)[0])
     return [(model.get_submodule(path), name) for path, _, name in names]
 
 

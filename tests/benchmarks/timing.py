@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import torchprune_ds as tds
-from torchprune_ds.damping import RENEW_EVERY
-from torchprune_ds.report import text_table
+from torchprune_ds.console import text_table
+from torchprune_ds.optim.damping import RENEW_EVERY
 
 
 def now():

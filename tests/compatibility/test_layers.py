@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import torchprune_ds as tds
-from torchprune_ds import gradients
+from torchprune_ds import kernels
 from torchprune_ds.testing import check_module
 
 
@@ -114,11 +114,9 @@ def test_the_check_catches_a_layer_that_bypasses_or_caches_its_weight(layer):
 @pytest.mark.parametrize("name", ["GRU", "attention"])
 def test_each_weight_is_masked_once_a_forward(name, monkeypatch):
     build, shapes = LAYERS[name]
-    layer, calls, select = tds.double_score(build()).eval(), [], gradients.straight_through
+    layer, calls, select = tds.double_score(build()).eval(), [], kernels.select
     count = len(tds.masks(layer))
-    monkeypatch.setattr(
-        gradients, "straight_through", lambda *args: calls.append(1) or select(*args)
-    )
+    monkeypatch.setattr(kernels, "select", lambda *args: calls.append(1) or select(*args))
     layer(*[torch.randn(shapes[0])] * len(shapes))
     assert len(calls) == count
 

@@ -8,4 +8,5 @@ def test_every_kernel_compiles_for_sm_90():
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     compiled = run_python(TESTS / "scripts/compile_for_sm90.py", env=environment).split()
-    assert set(compiled) == {"count_digit", "count_blocks", "mask_blocks", "gradient_blocks"}
+    stages = {f"{stage}_blocks" for stage in ("count", "select", "mask", "gradient")}
+    assert set(compiled) == {"count_digit", *stages}

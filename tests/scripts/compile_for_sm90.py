@@ -7,12 +7,13 @@ from triton.compiler import ASTSource
 from torchprune_ds.kernels import gpu
 
 TYPES = {"size": "i64", "keep": "*i64", "histograms": "*i64", "tied_so_far": "*i64"}
-TYPES |= {"above": "*i32", "tied": "*i32"}
+TYPES |= {"above": "*i32", "tied": "*i32", "length": "i64"}
+TYPES |= dict.fromkeys(["selection", "bits", "signs"], "*u8")
 CASES = [
     *((gpu.count_digit, {}, {"DIGIT": digit, "SIGNED": digit == 1}) for digit in range(4)),
     (gpu.count_blocks, {}, {"SIGNED": False}),
-    (gpu.mask_blocks, {"values": "*i32", "out": "*i32"}, {"SIGNED": False}),
-    (gpu.mask_blocks, {"values": "*i16", "out": "*i16"}, {"SIGNED": True}),
+    *((gpu.select_blocks, {}, {"SIGNED": signed}) for signed in (False, True)),
+    *((gpu.mask_blocks, {"values": kind, "out": kind}, {}) for kind in ("*i32", "*i16")),
     (gpu.gradient_blocks, {"grad": "*bf16", "weight": "*bf16"}, {}),
 ]
 

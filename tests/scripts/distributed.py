@@ -11,10 +11,6 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import torchprune_ds as tds
-from torchprune_ds.kernels import masker
-
-# For the test alone: these small weights take the path of large ones.
-masker.LARGE = masker.RECYCLED = 16
 
 dist.init_process_group("gloo")
 RANK = dist.get_rank()

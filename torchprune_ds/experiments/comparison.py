@@ -12,14 +12,14 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ..batches import LossFn, map_tensors
-from ..evaluation import evaluate
+from ..console import progress_bar
 from ..files import replacing
-from ..optim import WEIGHT_LR, score_lr
-from ..report import progress_bar
+from ..model.weights import init_weights
+from ..optim.scores import WEIGHT_LR, score_lr
 from ..ticket.file import bytes_of
-from ..training import fit, planned_steps
-from ..weights import init_weights
+from ..training.batches import LossFn, map_tensors
+from ..training.evaluation import evaluate
+from ..training.loop import fit, planned_steps
 from .data import Splits
 from .registry import METHODS, find_masks, strong_ticket, trains, weak_ticket
 from .runs import Report, Runs, mean_and_spread, new_figure, spread

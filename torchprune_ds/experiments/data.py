@@ -35,10 +35,12 @@ class TensorBatches:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         size = len(self.targets)
-        shuffled = self.generator is not None
-        order = torch.randperm(size, generator=self.generator) if shuffled else torch.arange(size)
+        if self.generator is None:
+            order = torch.arange(size, device="cpu")
+        else:
+            order = torch.randperm(size, generator=self.generator, device="cpu")
         for indices in order.split(self.batch_size)[: len(self)]:
-            yield self.inputs.index_select(0, indices), self.targets[indices]
+            yield self.inputs.index_select(0, indices.to(self.inputs.device)), self.targets[indices]
 
 
 class Splits(NamedTuple):
@@ -63,7 +65,8 @@ class Preprocessing:
     def fitted_to(cls, pixels: Tensor) -> "Preprocessing":
         # From whole counts, so that the result does not depend on the order of a sum.
         counts = torch.bincount(pixels.reshape(-1), minlength=256).double()
-        levels, shares = torch.arange(256, dtype=torch.float64) / 255, counts / counts.sum()
+        levels = torch.arange(256, dtype=torch.float64, device=counts.device) / 255
+        shares = counts / counts.sum()
         mean = float(levels @ shares)
         std = float((levels - mean).square() @ shares) ** 0.5
         return cls(pixels.shape[1], pixels.shape[2], round(mean, 4), round(std, 4) or 1.0)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..evaluation import evaluate
 from ..files import PathLike
-from ..report import Row, Summary, summary
-from ..schedules import check_positive
+from ..model.summary import Row, Summary, summary
+from ..model.weights import init_weights
+from ..patterns.amounts import check_positive
 from ..ticket import TicketError, load_ticket, read_ticket, save_ticket
-from ..weights import init_weights
+from ..training.evaluation import evaluate
 from .data import DEFAULT_DIR, SAMPLE, Preprocessing, TensorBatches, load_images
 from .models import DEFAULT_MODEL, build_model, needs_colour
 from .registry import find_masks, strong_ticket
@@ -105,7 +105,7 @@ def evaluate_ticket(path: str, data: str | None, data_dir: str, device: str) -> 
         raise ValueError(f"{data} has the class {unknown[0]!r}, which the ticket does not know")
     labels = images.test.labels
     if images.classes != classes:
-        labels = torch.tensor([classes.index(name) for name in images.classes])[labels]
+        labels = labels.new_tensor([classes.index(name) for name in images.classes])[labels]
     metrics = evaluate(
         model.to(usable_device(device)), TensorBatches(prepare(images.test.pixels), labels)
     )

@@ -59,7 +59,7 @@ def stack_images(examples: Iterable[Any], count: int, size: int, channels: int) 
         square = _flatten(image).convert("L" if channels == 1 else "RGB").resize((size, size))
         pixels[index] = np.asarray(square).reshape(size, size, channels).transpose(2, 0, 1)
         labels.append(int(label))
-    return Labelled(torch.from_numpy(pixels), torch.tensor(labels))
+    return Labelled(torch.from_numpy(pixels), torch.tensor(labels, device="cpu"))
 
 
 def _flatten(image: Image.Image) -> Image.Image:

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import methods
-from ..batches import LossFn
-from ..evaluation import recompute_batch_norm
-from ..pruning.models import apply_masks
-from ..training import fit
+from ..scoring import apply_masks
+from ..training.batches import LossFn
+from ..training.evaluation import recompute_batch_norm
+from ..training.loop import fit
 
 METHODS: dict[str, Callable[..., Mapping[str, Tensor]]] = {
     "double_score": methods.double_score,

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..console import Bar, text_table
 from ..files import write_atomically
-from ..report import Bar, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

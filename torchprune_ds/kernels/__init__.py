@@ -1,33 +1,25 @@
-"""One contract with three implementations that agree bit for bit.
+"""The kernels of ``contract.py`` as torch operators, and the choice of their implementation.
 
-``keep_top_k(values, scores, competitors, keep, signed)``
-    `values`, zeroed wherever `scores` is not among the `keep` largest of scores and competitors.
-``split_top_k(scores, keep, signed)``
-    How many of the `keep` largest entries of several tensors lie in each.
-``score_gradient(grad, weight, scores)``
-    ``grad * weight * sign(scores)``, with sign(0) = +1.
-
-Magnitudes are ranked unless `signed`. Among equals the earlier tensor wins, then the lower flat
-index. Scores are float32 or float64, and a non-finite one is an error. Callers check the shapes.
-
-The CPU also has faster versions of three jobs: a selection that serves a forward pass and then its
-backward pass, applying a packed mask, and the update in ``fit``.
+Torch's dispatcher shows each call to compilers, tracers and transforms, and hands the
+implementations only plain tensors, whose memory they can read.
 """
 
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ..torch_internals import address_of, is_plain_eager
-from . import portable
+from . import portable, threads
+from .bits import in_bit_order, row_bytes
+from .contract import Kernels
 
 NAMES = ("auto", "portable", "triton")
 _choice = "auto"
+threads.watch_for_forks()
 
 
 @contextlib.contextmanager
@@ -49,108 +41,85 @@ def use_kernels(name: str) -> Iterator[None]:
 
 
 @functools.cache
-def _load(name: str) -> Any:
+def _load(name: str) -> Kernels:
     # Numba and Triton are slow to import, so each waits for its first use.
-    return importlib.import_module(f"{__name__}.{name}")
-
-
-def implementation(scores: Tensor, *others: Tensor) -> Any:
-    """The fastest module that can take these tensors."""
-    if _choice == "portable" or scores.dtype is not torch.float32 or not address_of(scores):
+    if name == "cpu" and importlib.import_module("numba").config.DISABLE_JIT:
         return portable
-    device = scores.device
-    for tensor in others:
-        if not address_of(tensor) or tensor.device != device:
-            return portable
-    if _choice == "triton":
-        return _load("gpu")
-    return _load("cpu") if scores.is_cpu else portable
+    return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))
 
 
-def keep_top_k_eagerly(
-    values: Tensor,
+def implementation(tensor: Tensor) -> Kernels:
+    if _choice == "auto" and tensor.is_cpu:
+        return _load("cpu")
+    return _load("gpu") if _choice == "triton" else portable
+
+
+_library = torch.library.Library("torchprune_ds", "DEF")
+
+
+def _operator(
+    schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """Register `run`. Its result has no gradient, and the shape and layout of `empty`'s."""
+
+    def one_by_one(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+        if name == "split":
+            raise RuntimeError(
+                "a global amount cannot rank scores that vmap has batched; "
+                "use double_score without an amount, or edge_popup"
+            )
+        pairs = list(zip(args, dims, strict=True))
+        calls = ([a if d is None else a.select(d, i) for a, d in pairs] for i in range(info[0]))
+        return torch.stack([operator(*call) for call in calls]), 0
+
+    name = _library.define(f"{schema} -> Tensor")
+    operator = getattr(torch.ops.torchprune_ds, name).default
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(operator, empty, lib=_library)
+    torch.library.register_vmap(operator, one_by_one, lib=_library)
+    return operator
+
+
+# An operator's argument is a number or a tensor, and `keep` can be either.
+_select_number, _select_tensor = (
+    _operator(
+        f"{name}(Tensor scores, Tensor? competitors, {kind} keep, bool signed, bool channels_last)",
+        lambda scores, *rest: implementation(scores).select(scores, *rest),
+        lambda scores, *_: scores.new_empty(2 * row_bytes(scores.numel()), dtype=torch.uint8),
+    )
+    for name, kind in (("select", "SymInt"), ("select_share", "Tensor"))
+)
+
+
+def select(
     scores: Tensor,
     competitors: Tensor | None,
     keep: Tensor | int,
     signed: bool,
+    channels_last: bool,
 ) -> Tensor:
-    rivals = scores if competitors is None else competitors
-    kernels = implementation(scores, values, rivals) if rivals.dtype is scores.dtype else portable
-    return kernels.keep_top_k(values, scores, competitors, keep, signed)
+    operator = _select_number if isinstance(keep, int) else _select_tensor
+    return operator(scores, competitors, keep, signed, channels_last)
 
 
-@torch.library.custom_op("torchprune_ds::keep_top_k", mutates_args=())
-def _keep_top_k_op(
-    values: Tensor, scores: Tensor, competitors: Tensor | None, keep: Tensor, signed: bool
-) -> Tensor:
-    return keep_top_k_eagerly(values, scores, competitors, keep, signed)
+def _split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
+    together = len({tensor.device for tensor in scores}) == 1
+    return (implementation(scores[0]) if together else portable).split(scores, keep, signed)
 
 
-@_keep_top_k_op.register_fake
-def _keep_top_k_shape(values: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(values)
-
-
-def _keep_top_k_batched(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
-    def member(index: int) -> list[Any]:
-        return [a if d is None else a.select(d, index) for a, d in zip(args, dims, strict=True)]
-
-    return torch.stack([_keep_top_k_op(*member(i)) for i in range(info.batch_size)]), 0
-
-
-_keep_top_k_op.register_vmap(_keep_top_k_batched)
-
-
-def keep_top_k(
-    values: Tensor, scores: Tensor, competitors: Tensor | None, keep: Tensor | int, signed: bool
-) -> Tensor:
-    if is_plain_eager():
-        return keep_top_k_eagerly(values, scores, competitors, keep, signed)
-    if not isinstance(keep, Tensor):
-        keep = torch.full((), keep, dtype=torch.int64, device=scores.device)
-    rivals = None if competitors is None else competitors.detach()
-    return _keep_top_k_op(values.detach(), scores.detach(), rivals, keep, signed)
-
-
-def split_top_k(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
-    return implementation(*scores).split_top_k(scores, keep, signed)
-
-
-def score_gradient(grad: Tensor, weight: Tensor, scores: Tensor) -> Tensor:
-    # Only plain torch operations can be traced, or differentiated again.
-    direct = is_plain_eager() and not torch.is_grad_enabled()
-    kernels = implementation(scores, grad, weight) if direct else portable
-    return kernels.score_gradient(grad, weight, scores)
-
-
-def is_automatic() -> bool:
-    return _choice == "auto"
-
-
-def cpu_masker(weight: Tensor, *ranked: Tensor) -> Any:
-    """A ``cpu.Masker`` for a weight, its scores and any competitors, if there can be one."""
-    cpu = cpu_kernels(weight, *ranked)
-    usable = cpu and all(tensor.dtype is torch.float32 for tensor in ranked)
-    return cpu.masker_for(weight, *ranked) if usable else None
-
-
-def cpu_kernels(*tensors: Tensor) -> Any:
-    """The CPU module, for its extras, or None if it cannot take `tensors`. For plain eager mode."""
-    for tensor in tensors:
-        if not (tensor.is_cpu and address_of(tensor)):
-            return None
-    return _load("cpu") if is_automatic() else None
-
-
-def update_scores(
-    scores: Tensor,
-    grad: Tensor,
-    weight: Tensor | None,
-    average: Tensor,
-    variance: Tensor,
-    step: portable.ScoreStep,
-    damping: portable.Damping | None,
-) -> None:
-    """The step of ``fit``'s optimizer. The implementations agree to within rounding."""
-    kernels = (is_plain_eager() and cpu_kernels(scores, grad)) or portable
-    kernels.update_scores(scores, grad, weight, average, variance, step, damping)
+split: Callable[[Sequence[Tensor], int, bool], Tensor] = _operator(
+    "split(Tensor[] scores, SymInt keep, bool signed)",
+    _split,
+    lambda scores, *_: scores[0].new_empty(len(scores), dtype=torch.int64),
+)
+apply: Callable[[Tensor, Tensor, bool], Tensor] = _operator(
+    "apply(Tensor values, Tensor bits, bool channels_last)",
+    lambda values, *rest: implementation(values).apply(values, *rest),
+    lambda values, *_: torch.empty_like(values),
+)
+score_gradient: Callable[[Tensor, Tensor, Tensor, bool], Tensor] = _operator(
+    "score_gradient(Tensor grad, Tensor weight, Tensor selection, bool channels_last)",
+    lambda grad, *rest: implementation(grad).score_gradient(grad, *rest),
+    lambda grad, _, __, last: in_bit_order(grad.new_empty(grad.shape, dtype=torch.float32), last),
+)

@@ -1,95 +1,144 @@
-"""The kernel contract on the CPU, for float32 scores: tensors in, Numba loops called."""
+"""The kernel contract on the CPU: checks the tensors, and calls the Numba loops on their memory."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..torch_internals import readable_address
 from . import portable
-from .loops import ranking, update
+from .bits import has_channels_last, in_bit_order, in_layout_of, row_bytes
+from .contract import NOT_FINITE, VARIANCE_FLOOR, Damping, ScoreStep
+from .loops import Array, masking, ranking, update
 from .loops.scanning import KEPT
 from .loops.simd import STACK
-from .masker import (
-    CONTIGUOUS,
-    dense,
-    hint_at,
-    keep_bits,
-    layout_of,
-    masker_for,
-    readable,
-    signs_of,
-    source_of,
-)
 from .threads import threads_for
 
-__all__ = [
-    "keep_bits",
-    "keep_top_k",
-    "masker_for",
-    "score_gradient",
-    "split_top_k",
-    "update_scores",
-]
 
-# A `Masker` has the fast gradient, as it knows the signs of the scores already.
-score_gradient = portable.score_gradient
+@functools.lru_cache(maxsize=1 << 14)
+def _hint(address: int, size: int) -> Array:
+    """Where the threshold of the scores at this address last was. Verified at every use."""
+    return np.array([0, -1])
 
 
-def keep_top_k(
-    values: Tensor, scores: Tensor, competitors: Tensor | None, keep: Tensor | int, signed: bool
+def _address(tensor: Tensor, entries: int) -> int:
+    """The loops trust the address, and read this many entries from it."""
+    address = tensor.data_ptr()
+    if not tensor.is_cpu or tensor.numel() < entries or (entries and not address):
+        raise RuntimeError(
+            "a masked tensor and its mask must have one size and device, and storage that has not "
+            f"been freed; expected {entries} entries on cpu, "
+            f"got {tensor.numel() if address else 0} on {tensor.device}"
+        )
+    return address
+
+
+def _floats(tensor: Tensor, channels_last: bool) -> Tensor:
+    """The loops read float32 and bfloat16."""
+    readable = tensor.dtype is torch.float32 or tensor.dtype is torch.bfloat16
+    return in_bit_order(tensor if readable else tensor.float(), channels_last)
+
+
+def select(
+    scores: Tensor,
+    competitors: Tensor | None,
+    keep: Tensor | int,
+    signed: bool,
+    channels_last: bool,
 ) -> Tensor:
-    if masker := masker_for(values, scores, *([] if competitors is None else [competitors])):
-        return masker.mask(values, scores, competitors, int(keep), signed, None)[0]
-    rivals = None if competitors is None else dense(competitors)
-    flat = keep_top_k(values.contiguous(), scores.contiguous(), rivals, keep, signed)
-    return portable.in_layout_of(values, flat)
+    if scores.dtype is not torch.float32:
+        return portable.select(scores, competitors, keep, signed, channels_last)
+    scores, size, rivals = in_bit_order(scores, channels_last), scores.numel(), 0
+    if competitors is not None:
+        # Their order changes no mask, so any dense layout will do.
+        competitors = in_bit_order(competitors.float(), has_channels_last(competitors))
+        rivals = _address(competitors, size)
+    address = _address(scores, size)
+    channels, pixels = (scores.shape[1], scores.shape[2:].numel()) if channels_last else (1, 1)
+    selection = scores.new_empty(2 * row_bytes(size), dtype=torch.uint8)
+    arguments = address, rivals, selection.data_ptr(), size, int(keep), signed, channels, pixels
+    if not ranking.select_one(*arguments, _hint(address, size), threads_for(size)):
+        raise RuntimeError(NOT_FINITE)
+    return selection
 
 
-def split_top_k(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
-    # Counts do not depend on the order within a tensor, so any dense layout will do.
-    tensors = [dense(tensor) for tensor in scores]
-    table = np.array([(readable_address(tensor), tensor.numel(), 0, 0, 0) for tensor in tensors])
-    total = sum(map(Tensor.numel, tensors))
-    hint = hint_at(readable_address(tensors[0]), total)
-    if not ranking.select(table, keep, signed, False, CONTIGUOUS, hint, threads_for(total)):
-        raise RuntimeError(portable.NOT_FINITE)
-    return torch.from_numpy(table[:, KEPT])
+def split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
+    if any(tensor.dtype is not torch.float32 for tensor in scores):
+        return portable.split(scores, keep, signed)
+    tensors = [in_bit_order(tensor, has_channels_last(tensor)) for tensor in scores]
+    sizes = [tensor.numel() for tensor in tensors]
+    table = np.zeros((len(sizes), KEPT + 1), np.int64)
+    table[:, 0], table[:, 1] = list(map(_address, tensors, sizes)), sizes
+    hint = _hint(tensors[0].data_ptr(), sum(sizes))
+    if not ranking.select(table, keep, signed, 1, 1, hint, threads_for(sum(sizes))):
+        raise RuntimeError(NOT_FINITE)
+    return torch.from_numpy(table[:, KEPT].copy())
+
+
+def apply(values: Tensor, bits: Tensor, channels_last: bool) -> Tensor:
+    source, size, bits = in_bit_order(values, channels_last), values.numel(), bits.contiguous()
+    out = torch.empty_like(source)
+    addresses = _address(source, size), _address(bits, (size + 7) // 8), out.data_ptr()
+    masking.keep_bits(*addresses, source.element_size(), size, threads_for(size))
+    return out if source is values else in_layout_of(values, out)
+
+
+def score_gradient(grad: Tensor, weight: Tensor, selection: Tensor, channels_last: bool) -> Tensor:
+    grad, weight, size = _floats(grad, channels_last), _floats(weight, channels_last), grad.numel()
+    out = torch.empty_like(grad, dtype=torch.float32)
+    masking.score_gradient(
+        (_address(grad, size), grad.element_size()),
+        (_address(weight, size), weight.element_size()),
+        _address(selection, 2 * row_bytes(size)) + row_bytes(size),
+        out.data_ptr(),
+        size,
+        threads_for(size),
+    )
+    return out
+
+
+def _laid_out_as(scores: Tensor, tensor: Tensor) -> Tensor:
+    readable = tensor.dtype is torch.float32 or tensor.dtype is torch.bfloat16
+    if readable and tensor.stride() == scores.stride():
+        return tensor
+    return torch.empty_like(scores).copy_(tensor)
 
 
 def update_scores(
     scores: Tensor,
     grad: Tensor,
-    weight: Tensor | None,
     average: Tensor,
     variance: Tensor,
-    step: portable.ScoreStep,
-    damping: portable.Damping | None,
+    step: ScoreStep,
+    damping: Damping | None,
 ) -> None:
-    layout = layout_of(scores)
-    too_narrow = damping is not None and len(damping.basis) != STACK
-    if too_narrow or layout is None or layout_of(average) != layout:
-        portable.update_scores(scores, grad, weight, average, variance, step, damping)
+    size, rows, last = scores.numel(), variance.numel(), has_channels_last(scores)
+    by_row = scores.is_contiguous() or (last and variance.dim() == 1)
+    by_column = not by_row and scores.dim() == variance.dim() + 1 and scores.mT.is_contiguous()
+    if not (by_row or by_column) or average.stride() != scores.stride():
+        portable.update_scores(scores, grad, average, variance, step, damping)
         return
-    grad, weights = readable(grad, scores), (0, 0, 0.0)
-    if weight is not None:
-        weight = readable(weight, scores)
-        signs = signs_of(weight)
-        weights = signs[0] if signs else source_of(weight)
-    size, rows = scores.numel(), len(variance)
-    basis, shrink, image = damping or (None, None, None)
-    flat_image = image
-    if basis is not None and layout != CONTIGUOUS:
-        # The directions are in flat order, and the loop meets a row in the order of its memory.
-        basis = basis.view(STACK, *layout).mT.contiguous()
-        image = None if image is None else torch.zeros_like(basis)
-    tensors = scores, average, variance, basis, shrink, image
-    addresses = tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    settings, threads = (*map(float, step), portable.VARIANCE_FLOOR), min(threads_for(size), rows)
-    update.update_scores(
-        source_of(grad), weights, addresses, (rows, size // rows), settings, threads
-    )
-    if image is not None and flat_image is not None and image is not flat_image:
-        flat_image += image.mT.flatten(1)
+    if damping is not None and (by_column or len(damping.basis) != STACK):
+        grad, damping = portable.damped(scores, grad, damping), None
+    grad, width, threads = _laid_out_as(scores, grad), size // rows, threads_for(size)
+    tensors = (_address(t, size) for t in (scores, grad, average))
+    adam = (*tensors, variance.data_ptr()), (*map(float, step), VARIANCE_FLOOR)
+    if by_column or width == 1:
+        outputs = variance.shape[-1] if by_column else rows
+        update.update_columns(adam, (rows // outputs, width, outputs), threads)
+    elif damping is None:
+        update.update_rows(adam, ((0, 0), 0.0, 0, 0, 0), (rows, width), threads)
+    else:
+        weight = _laid_out_as(scores, damping.weight)
+        basis, products = damping.basis, damping.products
+        if last:
+            # The directions are in flat order, and the loop meets a row in the order of memory.
+            basis = in_bit_order(basis.view(STACK, *scores.shape[1:]), last)
+            products = None if products is None else torch.zeros_like(basis)
+        source = _address(weight, size), weight.element_size()
+        addresses = [0 if t is None else t.data_ptr() for t in (basis, damping.shrink, products)]
+        update.update_rows(adam, (source, damping.floor, *addresses), (rows, width), threads)
+        if last and damping.products is not None and products is not None:
+            damping.products.add_(products.flatten(1))
     torch.autograd.graph.increment_version(scores)

@@ -2,7 +2,7 @@
 
 Radix selection a byte at a time. Each launch rereads the earlier histograms to learn the bytes
 found so far, so the host never looks at a result and a step can be captured in a CUDA graph.
-Masking a tensor takes six launches of these kernels, and its gradient one.
+A selection takes six launches of these kernels. Applying it takes one, and so does its gradient.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..torch_internals import assert_async
+from .._compat import assert_on_device
 from . import portable
+from .bits import in_bit_order, in_layout_of, pack_selection, row_bytes, unpack_bits
+from .contract import NOT_FINITE
 
 BLOCK = 4096
 DIGITS = 4
 BITS_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+update_scores = portable.update_scores
 
 
 @triton.jit
@@ -103,9 +107,21 @@ def count_blocks(
 
 
 @triton.jit
-def mask_blocks(
-    values: tl.tensor,
-    out: tl.tensor,
+def _store_bits(row: tl.tensor, length: tl.tensor, flags: tl.tensor, BLOCK: tl.constexpr) -> None:
+    places = tl.reshape(flags.to(tl.int32), (BLOCK // 8, 8)) << tl.arange(0, 8)[None, :]
+    offsets, valid = _block(length, BLOCK // 8)
+    tl.store(row + offsets, tl.sum(places, 1).to(tl.uint8), mask=valid)
+
+
+@triton.jit
+def _load_bits(row: tl.tensor, offsets: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return ((tl.load(row + (offsets >> 3), mask=valid).to(tl.int64) >> (offsets & 7)) & 1) != 0
+
+
+@triton.jit
+def select_blocks(
+    selection: tl.tensor,
+    length: tl.tensor,
     scores: tl.tensor,
     size: tl.tensor,
     keep: tl.tensor,
@@ -121,7 +137,17 @@ def mask_blocks(
     ties -= tl.load(tied_so_far + block - 1, mask=block > 0, other=0)
     tied = keys == threshold
     kept = (keys > threshold) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties))
-    source = tl.load(values + offsets, mask=valid)
+    negative = _load_keys(scores, offsets, valid, not SIGNED) < 0
+    _store_bits(selection, length, kept & valid, BLOCK)
+    _store_bits(selection + length, length, negative, BLOCK)
+
+
+@triton.jit
+def mask_blocks(
+    values: tl.tensor, bits: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    offsets, valid = _block(size, BLOCK)
+    source, kept = tl.load(values + offsets, mask=valid), _load_bits(bits, offsets, valid)
     tl.store(out + offsets, tl.where(kept, source, tl.zeros_like(source)), mask=valid)
 
 
@@ -129,7 +155,7 @@ def mask_blocks(
 def gradient_blocks(
     grad: tl.tensor,
     weight: tl.tensor,
-    scores: tl.tensor,
+    signs: tl.tensor,
     out: tl.tensor,
     size: tl.tensor,
     BLOCK: tl.constexpr,
@@ -137,7 +163,7 @@ def gradient_blocks(
     offsets, valid = _block(size, BLOCK)
     product = tl.load(grad + offsets, mask=valid).to(tl.float32)
     product *= tl.load(weight + offsets, mask=valid).to(tl.float32)
-    negative = tl.load(scores + offsets, mask=valid) < 0
+    negative = _load_bits(signs, offsets, valid)
     tl.store(out + offsets, product * tl.where(negative, -1.0, 1.0), mask=valid)
 
 
@@ -153,7 +179,7 @@ def _histograms(groups: Sequence[Sequence[Tensor]], keep: Tensor, signed: bool) 
             count_digit[_blocks(group[0]), len(group)](
                 group[0], group[-1], group[0].numel(), keep, histograms, digit, signed, BLOCK
             )
-    assert_async(histograms[-1] == 0, portable.NOT_FINITE)
+    assert_on_device(histograms[-1] == 0, NOT_FINITE)
     return histograms
 
 
@@ -166,36 +192,39 @@ def _block_counts(scores: Tensor, keep: Tensor, histograms: Tensor, signed: bool
 
 
 def _on_device(keep: Tensor | int, scores: Tensor) -> Tensor:
-    return keep if isinstance(keep, Tensor) else scores.new_full((), keep, dtype=torch.int64)
+    if isinstance(keep, Tensor):
+        return keep.to(scores.device)
+    return scores.new_full((), keep, dtype=torch.int64)
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1)
-
-
-def keep_top_k(
-    values: Tensor,
+def select(
     scores: Tensor,
     competitors: Tensor | None,
     keep: Tensor | int,
     signed: bool,
+    channels_last: bool,
 ) -> Tensor:
-    scores, keep = _flat(scores), _on_device(keep, scores)
-    # Masking only moves bits, so one kernel for each width serves every dtype.
-    bits = _flat(values).view(BITS_OF_SIZE[values.element_size()])
-    out = torch.empty_like(bits)
+    if scores.dtype is not torch.float32:
+        return portable.select(scores, competitors, keep, signed, channels_last)
+    group = [t.float().contiguous() for t in (scores, competitors) if t is not None]
+    keep, size, length = _on_device(keep, scores), scores.numel(), row_bytes(scores.numel())
+    selection = scores.new_empty(2 * length, dtype=torch.uint8)
     with torch.cuda.device_of(scores):
-        group = [scores] if competitors is None else [scores, _flat(competitors)]
         histograms = _histograms([group], keep, signed)
-        tied_so_far = _block_counts(scores, keep, histograms, signed)[1].cumsum(0)
-        mask_blocks[(_blocks(scores),)](
-            bits, out, scores, scores.numel(), keep, histograms, tied_so_far, signed, BLOCK
+        tied_so_far = _block_counts(group[0], keep, histograms, signed)[1].cumsum(0)
+        select_blocks[(_blocks(scores),)](
+            selection, length, group[0], size, keep, histograms, tied_so_far, signed, BLOCK
         )
-    return portable.in_layout_of(values, out.view(values.dtype).view(values.shape))
+    if channels_last:
+        kept, negative = (unpack_bits(row, scores.shape) for row in selection.view(2, length))
+        return pack_selection(kept, negative, channels_last)
+    return selection
 
 
-def split_top_k(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
-    flats, wanted = [_flat(tensor) for tensor in scores], _on_device(keep, scores[0])
+def split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
+    if scores[0].dtype is not torch.float32:
+        return portable.split(scores, keep, signed)
+    flats, wanted = [tensor.contiguous() for tensor in scores], _on_device(keep, scores[0])
     with torch.cuda.device_of(wanted):
         histograms = _histograms([[flat] for flat in flats], wanted, signed)
         counts = [_block_counts(flat, wanted, histograms, signed).sum(1) for flat in flats]
@@ -203,10 +232,18 @@ def split_top_k(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
     return portable.with_ties(above, tied, keep - above.sum())
 
 
-def score_gradient(grad: Tensor, weight: Tensor, scores: Tensor) -> Tensor:
-    out = scores.new_empty(scores.shape)
-    with torch.cuda.device_of(scores):
-        gradient_blocks[(_blocks(out),)](
-            _flat(grad), _flat(weight), _flat(scores), out, out.numel(), BLOCK
-        )
+def apply(values: Tensor, bits: Tensor, channels_last: bool) -> Tensor:
+    # Masking only moves bits, so one kernel for each width serves every dtype.
+    source = in_bit_order(values.detach(), channels_last).view(BITS_OF_SIZE[values.element_size()])
+    out = torch.empty_like(source)
+    with torch.cuda.device_of(values):
+        mask_blocks[(_blocks(out),)](source, bits, out, out.numel(), BLOCK)
+    return in_layout_of(values, out.view(values.dtype))
+
+
+def score_gradient(grad: Tensor, weight: Tensor, selection: Tensor, channels_last: bool) -> Tensor:
+    grad, weight = in_bit_order(grad, channels_last), in_bit_order(weight, channels_last)
+    out, signs = torch.empty_like(grad, dtype=torch.float32), selection[len(selection) // 2 :]
+    with torch.cuda.device_of(grad):
+        gradient_blocks[(_blocks(out),)](grad, weight, signs, out, out.numel(), BLOCK)
     return out

@@ -1,38 +1,29 @@
-"""How many threads a Numba loop gets."""
+"""How many of torch's own OpenMP threads a CPU loop gets. The loops start no pool of their own."""
 
-import functools
-import threading
+import ctypes
+import os
 
-import numba
 import torch
+
+from .._compat import TORCH_LIBRARY
 
 # Below this many entries, a second thread costs more than it saves.
 THREADED = 1 << 15
 
+_library = ctypes.CDLL(TORCH_LIBRARY)
+# The address of each function, or None where torch's runtime lacks it, as on Windows.
+OPENMP = {
+    name: ctypes.cast(getattr(_library, name, 0), ctypes.c_void_p).value
+    for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+}
+_usable = all(OPENMP.values())
+
 
 def threads_for(size: int) -> int:
-    """Follow torch's count. It is 1 in a forked DataLoader worker, where OpenMP would hang."""
-    return 1 if size < THREADED else _share_pool(torch.get_num_threads(), threading.get_ident())
+    return torch.get_num_threads() if size >= THREADED and _usable else 1
 
 
-@functools.lru_cache(maxsize=1)
-def _share_pool(wanted: int, _thread: int) -> int:
-    """Numba keeps a count for each Python thread, and asking for it is slow."""
-    threads = min(wanted, _USABLE)
-    if threads > 1:
-        numba.set_num_threads(threads)
-    return threads
-
-
-def _start_pool() -> int:
-    """Numba shares torch's pool through OpenMP. Its other pools would compete with torch's."""
-    torch_threads = torch.get_num_threads()
-    available = numba.get_num_threads()
-    # Starting Numba's pool resets OpenMP's thread count, which is also torch's.
-    if torch.get_num_threads() != torch_threads:
-        torch.set_num_threads(torch_threads)
-    return available if numba.threading_layer() == "omp" else 1
-
-
-# Now, since loading any threaded loop would start the pool.
-_USABLE = _start_pool()
+def watch_for_forks() -> None:
+    """A forked child inherits no threads, and OpenMP would wait for them."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: globals().update(_usable=False))

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from ..batches import LossFn
-from ..pruning import models
-from ..pruning.selectors import Selector
-from ..schedules import Amount
-from ..training import fit
+from .. import scoring
+from ..model.selectors import Selector
+from ..patterns.amounts import Amount
+from ..training.batches import LossFn
+from ..training.loop import fit
 from .shared import Batches, Found, working_copy
 
 
@@ -26,6 +26,6 @@ def double_score(
 ) -> Found:
     """Train scores on frozen weights. Without an `amount`, each tensor finds its own density."""
     twin, _ = working_copy(model, include, exclude)
-    models.double_score(twin, include=include, exclude=exclude, amount=amount, seed=seed)
+    scoring.double_score(twin, include=include, exclude=exclude, amount=amount, seed=seed)
     fit(twin, batches, epochs=epochs, loss_fn=loss_fn, **fit_options)
     return Found(twin, model)

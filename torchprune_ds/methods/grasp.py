@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..batches import LossFn, Objective
-from ..pruning.selectors import Selector
-from ..schedules import Amount
-from ..selection import global_top_k_masks
+from ..model.selectors import Selector
+from ..patterns.amounts import Amount
+from ..patterns.selection import global_top_k_masks
+from ..training.batches import LossFn, Objective
 from .shared import (
     Batches,
     Masks,

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batches import LossFn
-from ..pruning.export import plain_state
-from ..pruning.models import apply_masks
-from ..pruning.selectors import Selector
-from ..pruning.targets import targets_of
-from ..schedules import Amount
-from ..training import Hook, State, fit
+from ..model.export import plain_state
+from ..model.selectors import Selector
+from ..model.targets import targets_of
+from ..patterns.amounts import Amount
+from ..scoring import apply_masks
+from ..training.batches import LossFn
+from ..training.loop import Hook, State, fit
 from .shared import Batches, Found, sizes_of, top_survivors, total_kept, working_copy
 
 

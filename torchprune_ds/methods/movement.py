@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import LossFn
-from ..gradients import Rule, straight_through
-from ..optim import WEIGHT_LR
-from ..pruning.attach import attach
-from ..pruning.base import Masking
-from ..pruning.selectors import Selector
-from ..schedules import Amount, cubic_density
-from ..selection import selected
-from ..training import Hook, State, fit
+from ..masking.base import Masking
+from ..masking.straight_through import straight_through
+from ..model.attach import attach
+from ..model.selectors import Selector
+from ..optim.schedules import cubic_density
+from ..optim.scores import WEIGHT_LR
+from ..patterns.amounts import Amount
+from ..patterns.entries import SIGNED_ENTRIES
+from ..patterns.selection import selected
+from ..training.batches import LossFn
+from ..training.loop import Hook, State, fit
 from .shared import Batches, Found, even_budgets, working_copy
 
 
@@ -28,7 +30,7 @@ class _Moving(Masking):
         return selected(self.scores, None, self.keep, signed=True)
 
     def masked(self, weight: Tensor) -> Tensor:
-        return straight_through(weight, self.scores, None, self.keep, Rule.SIGNED, self.workspace)
+        return straight_through(weight, self.scores, None, self.keep, SIGNED_ENTRIES)
 
 
 class _Tighten(Hook):

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from ..batches import LossFn
-from ..pruning import models
-from ..pruning.selectors import Selector
-from ..schedules import Amount
-from ..training import fit
+from .. import scoring
+from ..model.selectors import Selector
+from ..patterns.amounts import Amount
+from ..training.batches import LossFn
+from ..training.loop import fit
 from .shared import Batches, Found, even_budgets, sizes_of, working_copy
 
 
@@ -28,6 +28,6 @@ def edge_popup(
     twin, targets = working_copy(model, include, exclude)
     sizes = sizes_of(targets)
     amounts = {name: sizes[name] - kept for name, kept in even_budgets(targets, amount).items()}
-    models.edge_popup(twin, amounts, include=include, exclude=exclude, seed=seed)
+    scoring.edge_popup(twin, amounts, include=include, exclude=exclude, seed=seed)
     fit(twin, batches, epochs=epochs, loss_fn=loss_fn, **fit_options)
     return Found(twin, model)

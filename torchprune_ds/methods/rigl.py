@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from ..batches import LossFn
-from ..pruning.selectors import Selector
-from ..pruning.starts import generator_for
-from ..schedules import Amount, check_fraction, check_positive, cosine_decay, layer_budgets
-from ..selection import top_k_mask
-from ..training import Hook, State, fit
+from ..masking.starts import generator_for
+from ..model.selectors import Selector
+from ..optim.schedules import cosine_decay
+from ..patterns.amounts import Amount, check_fraction, check_positive, layer_budgets
+from ..patterns.selection import top_k_mask
+from ..training.batches import LossFn
+from ..training.loop import Hook, State, fit
 from .shared import Batches, Found, Rewirable, among, sizes_of, total_kept, working_copy
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batches import LossFn
-from ..pruning.selectors import Selector
-from ..pruning.starts import generator_for
-from ..schedules import Amount, check_fraction, layer_budgets
-from ..selection import top_k_mask
-from ..training import Hook, State, fit
+from ..masking.starts import generator_for
+from ..model.selectors import Selector
+from ..patterns.amounts import Amount, check_fraction, layer_budgets
+from ..patterns.selection import top_k_mask
+from ..training.batches import LossFn
+from ..training.loop import Hook, State, fit
 from .shared import Batches, Found, Rewirable, among, noise_like, sizes_of, total_kept, working_copy
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import Objective, batch_size
-from ..kernels.portable import pack_bits
-from ..pruning.attach import attach
-from ..pruning.base import FixedMask, Masking
-from ..pruning.export import masks as masks_of
-from ..pruning.models import apply_masks
-from ..pruning.selectors import Selector, choose
-from ..pruning.targets import Target, targets_of
-from ..schedules import Amount, kept_count, layer_budgets
-from ..selection import global_top_k_masks, top_k_mask
+from ..kernels.bits import pack_bits
+from ..masking.base import FixedMask, Masking
+from ..model.attach import attach
+from ..model.export import masks as masks_of
+from ..model.selectors import Selector, choose
+from ..model.targets import Target, targets_of
+from ..patterns.amounts import Amount, kept_count, layer_budgets
+from ..patterns.selection import global_top_k_masks, top_k_mask
+from ..scoring import apply_masks
+from ..training.batches import Objective, batch_size
 
 Masks = dict[str, Tensor]
 Batches = Iterable[Any]
@@ -62,7 +62,8 @@ def even_budgets(targets: list[Target], amount: Amount) -> dict[str, int]:
 
 
 def noise_like(tensor: Tensor, generator: torch.Generator | None) -> Tensor:
-    return torch.rand(tensor.shape, generator=generator, dtype=torch.float32).to(tensor.device)
+    noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return noise.to(tensor.device)
 
 
 def among(allowed: Tensor, scores: Tensor) -> Tensor:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ..batches import LossFn, Objective, map_tensors, prediction_of
-from ..pruning.selectors import Selector
-from ..schedules import Amount, check_positive
+from ..devices import float64_device
+from ..model.selectors import Selector
+from ..patterns.amounts import Amount, check_positive
+from ..training.batches import LossFn, Objective, map_tensors, prediction_of
 from .shared import (
     Batches,
     Masks,
@@ -37,6 +38,9 @@ def synflow(
     check_positive(rounds=rounds)
     twin, targets = working_copy(model, include, exclude)
     keep, size = total_kept(targets, amount), sum(sizes_of(targets).values())
+    devices = {target.name: target.site.weight.device for target in targets}
+    if (wide := float64_device(targets[0].site.weight)) != devices[targets[0].name]:
+        twin.to(wide)
     for tensor in twin.double().eval().state_dict().values():
         if tensor.is_floating_point():
             tensor.abs_()
@@ -52,7 +56,7 @@ def synflow(
         masks = top_survivors(scores, masks, round(size * (keep / size) ** (done / rounds)))
         for name, probe in probes.items():
             probe.weight = probe.weight * masks[name]
-    return masks
+    return {name: mask.to(devices[name]) for name, mask in masks.items()}
 
 
 def _one_example_of_ones(tensor: Tensor) -> Tensor:

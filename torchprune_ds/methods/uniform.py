@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from ..batches import LossFn
-from ..pruning.selectors import Selector
-from ..pruning.starts import generator_for
-from ..schedules import Amount
-from ..selection import global_top_k_masks, top_k_mask
+from ..masking.starts import generator_for
+from ..model.selectors import Selector
+from ..patterns.amounts import Amount
+from ..patterns.selection import global_top_k_masks, top_k_mask
+from ..training.batches import LossFn
 from .shared import Batches, Masks, even_budgets, noise_like, total_kept, working_copy
 
 

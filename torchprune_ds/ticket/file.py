@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..files import PathLike, replacing
-from ..weights import DISTRIBUTIONS, Recipe
+from ..model.weights import DISTRIBUTIONS, Recipe
 
 FORMAT = "torchprune_ds.ticket"
 VERSION = 1
@@ -76,7 +76,7 @@ class TensorEntry:
 
     def value(self) -> Tensor:
         assert self.data is not None
-        tensor = torch.empty(self.shape, dtype=self.dtype)
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         bytes_of(tensor)[:] = self.data
         return tensor
 

@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from ..pruning.export import plain_state
+from ..model.export import plain_state
 from .file import PRECISIONS, TensorEntry, bytes_of
 
 DTYPES: list[torch.dtype] = [getattr(torch, name) for name in PRECISIONS]

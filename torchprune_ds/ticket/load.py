@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor, nn
 
+from .._compat import unwrap
 from ..files import PathLike
-from ..pruning.attach import attach, check_unsharded, detach, drop_marker, freeze, thaw
-from ..pruning.base import FixedMask
-from ..pruning.export import keep_save_pretrained_right
-from ..pruning.method import DoubleScorePruning
-from ..pruning.selectors import check_maskable
-from ..pruning.targets import Model, Site, Target, targets_of
-from ..torch_internals import unwrap
-from ..weights import draw
+from ..masking.base import FixedMask
+from ..masking.learned import LearnedMask
+from ..model.attach import attach, check_changeable, detach, drop_marker, freeze, thaw
+from ..model.export import changeable_targets, keep_save_pretrained_right
+from ..model.selectors import check_maskable
+from ..model.targets import Model, Site, Target, targets_of
+from ..model.weights import draw
+from ..sharding import reshard
 from .file import Ticket, TicketError, dtype_name, read_ticket
 from .identity import DTYPES, distinct_tensors, has_fingerprint
 
@@ -28,9 +29,10 @@ def load_ticket(model: Model, path: PathLike) -> Model:
             The model is then unchanged.
     """
     ticket = read_ticket(path)
+    reshard(model)
     targets = {target.name: target for target in targets_of(model)}
     for target in targets.values():
-        check_unsharded(target.site)
+        check_changeable(target.site)
     tensors = distinct_tensors(model)
     _check_architecture(ticket, targets, tensors)
     live = _checked_live_methods(ticket, targets)
@@ -48,7 +50,7 @@ def load_ticket(model: Model, path: PathLike) -> Model:
         else:
             attach(target.sites, fixed)
     for budget in {method.budget for method in live.values() if method.budget is not None}:
-        budget.deal()
+        budget.renew()
     keep_save_pretrained_right(model)
     return model
 
@@ -58,10 +60,9 @@ def unload_ticket(model: Model) -> Model:
 
     Weights that a seeded ticket drew stay, and so do live masks.
     """
-    for target in targets_of(model):
+    for target in changeable_targets(model):
         for site in target.sites:
             if isinstance(site.masking, FixedMask):
-                check_unsharded(site)
                 detach(site)
                 drop_marker(site)
             if site.notes.get("loaded"):
@@ -149,14 +150,12 @@ def _check_base(ticket: Ticket, tensors: dict[str, Tensor]) -> None:
             raise TicketError(f"the ticket is for other weights: {entry.name} differs; {hint}")
 
 
-def _checked_live_methods(
-    ticket: Ticket, targets: dict[str, Target]
-) -> dict[str, DoubleScorePruning]:
+def _checked_live_methods(ticket: Ticket, targets: dict[str, Target]) -> dict[str, LearnedMask]:
     """The model's live masks, if they can take on the ticket's."""
     kept = {mask.name: mask.kept for mask in ticket.masks}
     live = {}
     for name, target in targets.items():
-        if isinstance(target.site.masking, DoubleScorePruning):
+        if isinstance(target.site.masking, LearnedMask):
             live[name] = target.site.masking
         elif target.site.torch_mask is not None:
             raise TicketError(f"torch has pruned {name}; load the ticket into an unpruned model")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..files import PathLike
-from ..kernels.portable import pack_bits
-from ..pruning.export import current_masks
-from ..pruning.targets import Site, Target, targets_of
+from ..kernels.bits import pack_bits
+from ..model.export import current_masks
+from ..model.targets import Site, Target, targets_of
+from ..model.weights import draw
 from ..sharding import gathered
-from ..weights import draw
 from .file import MaskEntry, TensorEntry, Ticket, bytes_of, write_ticket
 from .identity import DTYPES, distinct_tensors, fingerprint
 

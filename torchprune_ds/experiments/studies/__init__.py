@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
-from ...report import progress_bar
+from ...console import progress_bar
 from ..comparison import DENSITIES, Comparison
 from ..runs import Report
 from .ablation import ablation

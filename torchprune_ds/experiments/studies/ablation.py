@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...gradients import straight_through
-from ...pruning.attach import attach
-from ...pruning.base import Masking
-from ...pruning.export import masks
-from ...pruning.models import double_score, edge_popup
-from ...pruning.starts import THRESHOLD
-from ...pruning.targets import targets_of
-from ...selection import selected
-from ...training import Hook, State
+from ...masking.base import Masking
+from ...masking.starts import THRESHOLD
+from ...masking.straight_through import straight_through
+from ...model.attach import attach
+from ...model.export import masks
+from ...model.targets import targets_of
+from ...patterns.selection import selected
+from ...scoring import double_score, edge_popup
+from ...training.loop import Hook, State
 from ..runs import Report, mean_and_spread, new_figure, spread
 from .setup import Setup
 

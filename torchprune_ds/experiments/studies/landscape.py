@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...evaluation import evaluate
-from ...pruning.models import double_score, edge_popup
-from ...report import summary
-from ...training import fit
-from ...weights import init_weights
+from ...model.summary import summary
+from ...model.weights import init_weights
+from ...scoring import double_score, edge_popup
+from ...training.evaluation import evaluate
+from ...training.loop import fit
 from ..data import Splits, TensorBatches
 from ..models import mlp
 from ..runs import Report, mean_and_spread, new_figure
@@ -27,7 +27,7 @@ WIDTH = 64
 def sine_splits(seed: int) -> Splits:
     """One period of a sine, with inputs of unit variance."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.rand(3, 1024, 1, generator=generator) * 2 - 1
+    x = torch.rand(3, 1024, 1, generator=generator, device="cpu") * 2 - 1
     train, validation, test = zip(x * math.sqrt(3), torch.sin(math.pi * x), strict=True)
     return Splits(
         TensorBatches(*train, seed=seed), TensorBatches(*validation), TensorBatches(*test)

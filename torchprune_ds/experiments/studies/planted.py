@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...pruning.export import masks
-from ...pruning.models import double_score, edge_popup
-from ...training import fit
-from ...weights import init_weights
+from ...model.export import masks
+from ...model.weights import init_weights
+from ...scoring import double_score, edge_popup
+from ...training.loop import fit
 from ..data import TensorBatches
 from ..runs import Report, mean_and_spread, new_figure, plot_series
 from .setup import Setup

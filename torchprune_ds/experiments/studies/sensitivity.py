@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ...optim import score_lr
-from ...pruning.method import DoubleScorePruning
-from ...pruning.models import double_score, edge_popup
-from ...training import planned_steps
+from ...interop.prune import DoubleScorePruning
+from ...optim.scores import score_lr
+from ...scoring import double_score, edge_popup
+from ...training.loop import planned_steps
 from ..runs import Report, mean_and_spread, new_figure, plot_series
 from .setup import Setup
 

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from ... import __version__
-from ...evaluation import evaluate
-from ...report import Bar, summary
-from ...training import fit
-from ...weights import init_weights
+from ...console import Bar
+from ...model.summary import summary
+from ...model.weights import init_weights
+from ...training.evaluation import evaluate
+from ...training.loop import fit
 from ..data import SAMPLE, Splits, TensorBatches, load_images, tuning_splits
 from ..extraction import usable_device
 from ..models import mlp

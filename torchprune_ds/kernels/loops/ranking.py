@@ -6,10 +6,8 @@ The counts prove that the bracket held, so a wrong guess costs another pass and 
 """
 
 import numpy as np
-from numba import carray
 
 from . import Array, entry, inner
-from .masking import Source, keep_bits
 from .scanning import (
     BITS,
     FEW,
@@ -28,36 +26,23 @@ from .scanning import (
     scan_all,
     spans_of,
 )
-from .simd import (
-    INFINITY,
-    MAGNITUDE,
-    pointer,
-)
+from .simd import MAGNITUDE, WORD
 
 
 @inner
-def _first_above(ascending: Array, bound: int) -> int:
-    start, stop = 0, ascending.size
-    while start < stop:
-        middle = (start + stop) >> 1
-        start, stop = (start, middle) if ascending[middle] > bound else (middle + 1, stop)
-    return start
-
-
-@inner
-def _count_above(keys: Array, ascending: Array, bound: int) -> int:
+def _count_above(keys: Array, bound: int) -> int:
     narrow, count = np.int32(bound), 0
     for i in range(keys.size):
         count += keys[i] > narrow
-    return count + ascending.size - _first_above(ascending, bound)
+    return count
 
 
 @inner
-def _kth_largest(keys: Array, ascending: Array, k: int, low: int, high: int) -> int:
+def _kth_largest(keys: Array, k: int, low: int, high: int) -> int:
     """Bisect on the value: vectorised counting beats quickselect and is indifferent to ties."""
     while low < high:
         middle = (low + high) >> 1
-        if _count_above(keys, ascending, middle) >= k:
+        if _count_above(keys, middle) >= k:
             low = middle + 1
         else:
             high = middle
@@ -80,8 +65,8 @@ def _sampled_bracket(tensors: Array, total: int, keep: int, signed: bool) -> tup
         sample[i] = key_at(tensors[row, SCORES], position - start, signed)
     rank, margin, bound = int(keep / total * size), int(2 * size**0.5), np.int64(MAGNITUDE)
     return (
-        _kth_largest(sample, sample[:0], rank + margin, -bound, bound),
-        _kth_largest(sample, sample[:0], rank - margin, -bound, bound),
+        _kth_largest(sample, rank + margin, -bound, bound),
+        _kth_largest(sample, rank - margin, -bound, bound),
     )
 
 
@@ -105,62 +90,51 @@ def _rank_ties_in_flat_order(
 
 @entry
 def select(
-    tensors: Array,
-    keep: int,
-    signed: bool,
-    last_ascends: bool,
-    layout: tuple[int, int],
-    hint: Array,
-    threads: int,
+    tensors: Array, keep: int, signed: bool, channels: int, pixels: int, hint: Array, threads: int
 ) -> bool:
     """Keep the `keep` largest scores of `tensors`, or return False if one is not finite.
 
-    Earlier entries win ties. If `last_ascends`, the last tensor is known to be sorted, finite and
-    not negative, and is searched rather than read. `layout` is the first one's numbers of
-    channels and pixels if its channels lie last, and otherwise (1, 1). `hint` holds the last
-    threshold and how far it may have moved since, or a negative distance if unknown, and is brought
-    up to date.
+    Earlier entries win ties. `channels` and `pixels` are the first tensor's if its channels lie
+    last, and otherwise 1. `hint` holds the last threshold and how far it may have moved since, or a
+    negative distance if unknown, and is brought up to date.
     """
-    channels, pixels = layout
     total = largest = 0
     for tensor in tensors:
         total, largest = total + tensor[SIZE], max(largest, tensor[SIZE])
     parts = threads * (1 + largest // (threads * MAX_SPAN))
-    spans = spans_of(tensors[: len(tensors) - last_ascends], parts)
-    ascending = carray(pointer(tensors[-1, SCORES]), tensors[-1, SIZE] * last_ascends, np.int32)
+    spans = spans_of(tensors, parts)
 
-    last, reach = hint[0], hint[1]
-    for attempt in range(1 if reach < 0 else 0, 3):
+    last, drift = hint[0], hint[1]
+    for attempt in range(1 if drift < 0 else 0, 3):
         if attempt == 0:
-            low, high = max(last - reach, -MAGNITUDE), min(last + reach, MAGNITUDE)
+            low, high = max(last - drift, -MAGNITUDE), min(last + drift, MAGNITUDE)
         elif attempt == 1 and total > FEW:
             low, high = _sampled_bracket(tensors, total, keep, signed)
         else:
             low, high = -MAGNITUDE, MAGNITUDE
         listing = low < high or pixels > 1
         found, fitted = scan_all(spans, low, high, signed, listing, threads)
-        start, stop = _first_above(ascending, low - 1), _first_above(ascending, high)
-        wanted, open_ = keep - (ascending.size - stop), 0
+        wanted, open_ = keep, 0
         for span in spans:
             if span[KEPT] < 0:
                 return False
             wanted, open_ = wanted - span[KEPT], open_ + span[OPEN]
         # If the scores have crowded together, a sample gives a tighter bracket.
-        if 0 <= wanted <= open_ + stop - start and (fitted or attempt > 0 or reach == 0):
+        if 0 <= wanted <= open_ and (fitted or attempt > 0 or drift == 0):
             break
     if not fitted:
         found, _ = scan_all(spans, low, high, signed, listing, threads)
 
-    threshold, tied, rivals = low, open_, ascending[start:stop]
+    threshold, tied = low, open_
     if listing:
         keys = open_keys(spans, found, open_)
-        cut = threshold = _kth_largest(keys, rivals, wanted, low, high)
-        above = _count_above(keys, rivals[:0], threshold)
-        tied = _count_above(keys, rivals[:0], threshold - 1) - above
-        ties = wanted - _count_above(keys, rivals, threshold)
+        cut = threshold = _kth_largest(keys, wanted, low, high)
+        above = _count_above(keys, threshold)
+        tied = _count_above(keys, threshold - 1) - above
+        ties = wanted - above
         if pixels > 1 and 0 < ties < tied:
             _rank_ties_in_flat_order(spans[:parts], found, keys, threshold, channels, pixels)
-            cut = _kth_largest(keys, rivals[:0], above + ties, np.int64(0), np.int64(MAGNITUDE))
+            cut = _kth_largest(keys, above + ties, np.int64(0), np.int64(MAGNITUDE))
         keep_listed(spans, found, keys, cut, ties)
     else:
         keep_first_open(spans, found, wanted)
@@ -168,49 +142,29 @@ def select(
         tensors[row // parts, KEPT] += spans[row, KEPT]
 
     # Widen at once and narrow slowly, but never go wider than a sample would.
-    wanted_reach = max(reach - (reach + 31) // 32, 2 * abs(threshold - last))
-    if open_ > total // 32 + FEW or reach < 0:
-        wanted_reach = 0 if 2 * tied > open_ else min(wanted_reach, (high - low) // 8)
-    hint[0], hint[1] = threshold, min(wanted_reach, (high - low) // 2) if attempt else wanted_reach
+    wanted_drift = max(drift - (drift + 31) // 32, 2 * abs(threshold - last))
+    if open_ > total // 32 + FEW or drift < 0:
+        wanted_drift = 0 if 2 * tied > open_ else min(wanted_drift, (high - low) // 8)
+    hint[0], hint[1] = threshold, min(wanted_drift, (high - low) // 2) if attempt else wanted_drift
     return True
 
 
 @entry
-def keep_top_k(
-    values: Source,
-    addresses: tuple[int, int, int],
-    bits: Array,
+def select_one(
+    scores: int,
+    competitors: int,
+    selection: int,
     size: int,
     keep: int,
     signed: bool,
-    ascending: bool,
-    layout: tuple[int, int],
+    channels: int,
+    pixels: int,
     hint: Array,
     threads: int,
 ) -> bool:
-    """:func:`select` and ``keep_bits`` for one tensor, in one call from Python.
-
-    `bits` gets a row for the kept entries and one for those whose gradient changes sign.
-    """
-    scores, competitors, out = addresses
+    """:func:`select` for scores and any competitors, which also writes the bits of a selection."""
     tensors = np.zeros((2 if competitors else 1, KEPT + 1), np.int64)
     tensors[-1, SCORES], tensors[-1, SIZE] = competitors, size
     tensors[0, SCORES], tensors[0, SIZE] = scores, size
-    tensors[0, BITS], tensors[0, SIGNS] = bits[0].ctypes.data, bits[1].ctypes.data
-    if not select(tensors, keep, signed, ascending, layout, hint, threads):
-        return False
-    keep_bits(values, bits[0], out, size, threads)
-    return True
-
-
-@entry
-def ascends(scores: int, size: int) -> bool:
-    """Whether the scores are as ``select`` needs them to be for `last_ascends`."""
-    keys = carray(pointer(scores), size, np.int32)
-    for start in range(0, size, FEW):
-        block, descents = keys[start : start + FEW + 1], 0
-        for i in range(block.size - 1):
-            descents += block[i] > block[i + 1]
-        if descents:
-            return False
-    return keys[0] >= 0 and keys[-1] < INFINITY
+    tensors[0, BITS], tensors[0, SIGNS] = selection, selection + (size + WORD - 1) // WORD * 8
+    return select(tensors, keep, signed, channels, pixels, hint, threads)

@@ -1,16 +1,11 @@
 """One pass over scores that settles those outside a bracket, and then the rest from its lists."""
 
 import numpy as np
-from numba import carray, prange
+from numba import carray
 
-from . import Array, inner, threaded
-from .simd import (
-    MAGNITUDE,
-    WORD,
-    classify,
-    count_bits,
-    pointer,
-)
+from . import Array, inner
+from .parallel import Team, threaded
+from .simd import MAGNITUDE, WORD, classify, count_bits, pointer
 
 # Columns of a tensor: its scores, their number, where to flag the kept ones and the negative ones
 # (0 for nowhere), and how many are kept. A span, one thread's share of a tensor, also has its
@@ -81,12 +76,11 @@ def _scan(span: Array, found: Array, low: int, high: int, signed: bool, listing:
 
 
 @threaded
-def _scan_in_threads(
-    spans: Array, found: Array, low: int, high: int, signed: bool, listing: bool, threads: int
+def _scan_spans(
+    spans: Array, found: Array, low: int, high: int, signed: bool, listing: bool, team: Team
 ) -> None:
-    for thread in prange(threads):
-        for row in range(np.int64(thread), len(spans), threads):
-            _scan(spans[row], found, low, high, signed, listing)
+    for row in range(team[0], len(spans), team[1]):
+        _scan(spans[row], found, low, high, signed, listing)
 
 
 @inner
@@ -99,11 +93,7 @@ def scan_all(
         span[OFFSET] = room
         room += span[ROOM] if listing else span[SIZE] // WORD + 1
     found = np.empty(room, np.int64)
-    if threads > 1:
-        _scan_in_threads(spans, found, low, high, signed, listing, threads)
-    else:
-        for row in range(len(spans)):
-            _scan(spans[row], found, low, high, signed, listing)
+    _scan_spans((spans, found, low, high, signed, listing), threads)
     fitted = True
     for span in spans:
         if listing and span[OPEN] > span[ROOM]:

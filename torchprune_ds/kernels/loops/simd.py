@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import boolean, float32, int32, int64, types, void
 from numba.core import cgutils
 from numba.core.typing.templates import infer_global, make_concrete_template
@@ -30,7 +31,7 @@ INTS, FLOATS = (ir.VectorType(kind, LANES) for kind in (I32, ir.FloatType()))
 
 
 class Floats(types.Type):
-    """The Numba type of a vector. It has ``+``, ``-``, ``*``, ``abs`` and ``<``."""
+    """The Numba type of a vector. It has ``+``, ``-``, ``*``, ``/`` and ``abs``."""
 
 
 floats = Floats("float32x16")
@@ -49,29 +50,22 @@ def _operation(signature: Any, name: Any = None) -> Callable[[Any], Any]:
     return register
 
 
-def _llvm(b: Any, name: str, result: Any, *arguments: Any) -> Any:
+def _llvm(b: IRBuilder, name: str, result: ir.Type, *arguments: Value) -> Value:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), arguments)
 
 
-def _repeated(b: Any, value: Any, lanes: int = LANES) -> Any:
+def _repeated(b: IRBuilder, value: Value, lanes: int = LANES) -> Value:
     empty = ir.VectorType(value.type, lanes)(None)
     first = b.insert_element(empty, value, I32(0))
     return b.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None))
 
 
-def _flags(b: Any, word: Any, lanes: int = LANES) -> Any:
+def _flags(b: IRBuilder, word: Value, lanes: int = LANES) -> Value:
     return b.bitcast(b.trunc(word, ir.IntType(lanes)), ir.VectorType(I1, lanes))
 
 
-def _sign_bits(b: Any, word: Any, lanes: int = LANES) -> Any:
-    """Each flag as the sign bit of a lane. Without AVX-512, shifts are far cheaper than selects."""
-    kind, halves = ir.VectorType(I32, lanes), b.bitcast(word, ir.VectorType(I32, 2))
-    spread = b.shuffle_vector(halves, halves, kind([lane // 32 for lane in range(lanes)]))
-    return b.and_(b.shl(spread, kind([31 - lane % 32 for lane in range(lanes)])), kind(SIGN))
-
-
-def _word(b: Any, flags: Any) -> Any:
+def _word(b: IRBuilder, flags: Value) -> Value:
     return b.zext(b.bitcast(flags, ir.IntType(flags.type.count)), I64)
 
 
@@ -79,12 +73,12 @@ def _word(b: Any, flags: Any) -> Any:
 
 
 @_operation(types.voidptr(int64))
-def pointer(b: Any, address: Any) -> Any:
+def pointer(b: IRBuilder, address: Value) -> Value:
     return b.inttoptr(address, cgutils.voidptr_t)
 
 
 @_operation(void(int64))
-def prefetch(b: Any, address: Any, size: int = CACHE_LINE) -> None:
+def prefetch(b: IRBuilder, address: Value, size: int = CACHE_LINE) -> None:
     """Ask for what lies a page ahead, which halves the time for a tensor outside the cache."""
     for offset in range(PREFETCH_BYTES, PREFETCH_BYTES + size, CACHE_LINE):
         ahead = pointer(b, b.add(address, I64(offset)))
@@ -92,13 +86,13 @@ def prefetch(b: Any, address: Any, size: int = CACHE_LINE) -> None:
 
 
 @_operation(int64(int64))
-def existing(b: Any, left: Any) -> Any:
+def existing(b: IRBuilder, left: Value) -> Value:
     """The word that flags the entries that are left."""
     partial = b.sub(b.shl(I64(1), left), I64(1))
     return b.select(b.icmp_signed("<", left, I64(WORD)), partial, I64(-1))
 
 
-def _load(b: Any, address: Any, left: Any, bits: int, lanes: int = LANES) -> Any:
+def _load(b: IRBuilder, address: Value, left: Value, bits: int, lanes: int = LANES) -> Value:
     kind = ir.VectorType(ir.IntType(bits), lanes)
     source, result = b.inttoptr(address, kind.as_pointer()), cgutils.alloca_once(b, kind)
     with b.if_else(b.icmp_signed(">=", left, I64(lanes)), likely=True) as (whole, partial):
@@ -110,7 +104,7 @@ def _load(b: Any, address: Any, left: Any, bits: int, lanes: int = LANES) -> Any
     return b.load(result)
 
 
-def _store(b: Any, address: Any, left: Any, vector: Any) -> None:
+def _store(b: IRBuilder, address: Value, left: Value, vector: Value) -> None:
     bits, lanes = vector.type.element.width, vector.type.count
     target = b.inttoptr(address, vector.type.as_pointer())
     with b.if_else(b.icmp_signed(">=", left, I64(lanes)), likely=True) as (whole, partial):
@@ -122,18 +116,18 @@ def _store(b: Any, address: Any, left: Any, vector: Any) -> None:
 
 
 @_operation(floats(int64, int64))
-def load(b: Any, address: Any, left: Any) -> Any:
+def load(b: IRBuilder, address: Value, left: Value) -> Value:
     """Entries past the end read as 0."""
     return b.bitcast(_load(b, address, left, 32), FLOATS)
 
 
 @_operation(floats(int64, int64))
-def load_bfloat16(b: Any, address: Any, left: Any) -> Any:
+def load_bfloat16(b: IRBuilder, address: Value, left: Value) -> Value:
     return b.bitcast(b.shl(b.zext(_load(b, address, left, 16), INTS), INTS(16)), FLOATS)
 
 
 @_operation(void(int64, int64, floats))
-def store(b: Any, address: Any, left: Any, vector: Any) -> None:
+def store(b: IRBuilder, address: Value, left: Value, vector: Value) -> None:
     _store(b, address, left, b.bitcast(vector, INTS))
 
 
@@ -141,17 +135,19 @@ def store(b: Any, address: Any, left: Any, vector: Any) -> None:
 
 
 @_operation(int64(int64))
-def count_bits(b: Any, word: Any) -> Any:
+def count_bits(b: IRBuilder, word: Value) -> Value:
     return b.ctpop(word)
 
 
 @_operation(int64(int64, int64))
-def load_word(b: Any, address: Any, left: Any) -> Any:
+def load_word(b: IRBuilder, address: Value, left: Value) -> Value:
     return b.bitcast(_load(b, address, b.ashr(b.add(left, I64(7)), I64(3)), 8, WORD // 8), I64)
 
 
 @_operation(types.UniTuple(int64, 4)(int64, int64, boolean, int32, int32))
-def classify(b: Any, address: Any, left: Any, signed: Any, low: Any, high: Any) -> Any:
+def classify(
+    b: IRBuilder, address: Value, left: Value, signed: Value, low: Value, high: Value
+) -> Value:
     """Words for the float32 keys that lie above `high`, within the bounds and below zero.
 
     A fourth is 0 if all are finite. A key is the bits of the magnitude, with the sign if `signed`:
@@ -169,7 +165,7 @@ def classify(b: Any, address: Any, left: Any, signed: Any, low: Any, high: Any) 
     return b.load(result)
 
 
-def _classify(b: Any, bits: Any, signed: bool, low: Any, high: Any) -> list[Any]:
+def _classify(b: IRBuilder, bits: Value, signed: bool, low: Value, high: Value) -> list[Value]:
     magnitude = b.and_(bits, bits.type(MAGNITUDE))
     negative = b.icmp_unsigned(">", bits, bits.type(SIGN))
     keys = b.select(negative, b.neg(magnitude), magnitude) if signed else magnitude
@@ -187,72 +183,61 @@ def _classify(b: Any, bits: Any, signed: bool, low: Any, high: Any) -> list[Any]
     return [above, b.xor(reaching, above), _word(b, negative), broken]
 
 
-def _store_flagged(b: Any, address: Any, left: Any, word: Any, vector: Any) -> None:
-    prefetch(b, address, WORD * vector.type.element.width // 8)
-    _store(b, address, left, b.select(_flags(b, word, WORD), vector, vector.type(None)))
-
-
 @_operation(void(int64, int64, int64, int64, int64))
-def copy_flagged(b: Any, target: Any, left: Any, word: Any, source: Any, itemsize: Any) -> None:
+def copy_flagged(
+    b: IRBuilder, target: Value, left: Value, word: Value, source: Value, itemsize: Value
+) -> None:
     """Copy the entries whose flag is set and zero the rest. Moving bits serves every dtype."""
     for size in (4, 2, 1, 8):
         with b.if_then(b.icmp_signed("==", itemsize, I64(size))):
             prefetch(b, source, WORD * size)
-            _store_flagged(b, target, left, word, _load(b, source, left, 8 * size, WORD))
-
-
-@_operation(void(int64, int64, int64, int64, float32))
-def fill_flagged(b: Any, target: Any, left: Any, word: Any, signs: Any, magnitude: Any) -> None:
-    """The same for floats of one `magnitude`, which are negative where `signs` flags them."""
-    values = _repeated(b, b.bitcast(magnitude, I32), WORD)
-    _store_flagged(b, target, left, word, b.or_(values, _sign_bits(b, signs, WORD)))
+            prefetch(b, target, WORD * size)
+            vector = _load(b, source, left, 8 * size, WORD)
+            _store(b, target, left, b.select(_flags(b, word, WORD), vector, vector.type(None)))
 
 
 # --- Arithmetic ---
 
-for _symbol, _name in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul")):
-    _operation(floats(floats, floats), _symbol)(
+for _symbol, _name in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _operation(floats(floats, floats), getattr(operator, _symbol))(
         lambda b, x, y, name=_name: getattr(b, name)(x, y, flags=["contract"])
     )
 
 
 @_operation(floats(floats), abs)
-def _absolute(b: Any, x: Any) -> Any:
+def _absolute(b: IRBuilder, x: Value) -> Value:
     return _llvm(b, f"fabs.v{LANES}f32", FLOATS, x)
 
 
-@_operation(int64(floats, floats), operator.lt)
-def _less(b: Any, x: Any, y: Any) -> Any:
-    return _word(b, b.fcmp_ordered("<", x, y))
-
-
 @_operation(floats(float32))
-def repeat(b: Any, value: Any) -> Any:
+def repeat(b: IRBuilder, value: Value) -> Value:
     return _repeated(b, value)
 
 
 @_operation(floats(floats))
-def first_repeated(b: Any, x: Any) -> Any:
+def first_repeated(b: IRBuilder, x: Value) -> Value:
     return _repeated(b, b.extract_element(x, I32(0)))
 
 
 @_operation(floats(floats))
-def inverse_root(b: Any, x: Any) -> Any:
+def inverse_root(b: IRBuilder, x: Value) -> Value:
     return b.fdiv(FLOATS(1), _llvm(b, f"sqrt.v{LANES}f32", FLOATS, x))
 
 
-@_operation(floats(int64, floats, floats))
-def where(b: Any, word: Any, flagged: Any, otherwise: Any) -> Any:
-    return b.select(_flags(b, word), flagged, otherwise)
+@_operation(floats(floats, floats, floats, floats))
+def where_less(b: IRBuilder, x: Value, y: Value, then: Value, otherwise: Value) -> Value:
+    return b.select(b.fcmp_ordered("<", x, y), then, otherwise)
 
 
 @_operation(floats(int64, floats))
-def negate_flagged(b: Any, word: Any, x: Any) -> Any:
-    return b.bitcast(b.xor(b.bitcast(x, INTS), _sign_bits(b, word)), FLOATS)
+def negate_flagged(b: IRBuilder, word: Value, x: Value) -> Value:
+    # Without AVX-512, shifts are far cheaper than selects.
+    signs = b.shl(_repeated(b, b.trunc(word, I32)), INTS([31 - lane for lane in range(LANES)]))
+    return b.bitcast(b.xor(b.bitcast(x, INTS), b.and_(signs, INTS(SIGN))), FLOATS)
 
 
 @_operation(float32(floats))
-def total(b: Any, x: Any) -> Any:
+def total(b: IRBuilder, x: Value) -> Value:
     zero = FLOATS.element(0)
     result = _llvm(b, f"vector.reduce.fadd.v{LANES}f32", zero.type, zero, x)
     result.fastmath.add("reassoc")
@@ -265,38 +250,38 @@ STACK = 9
 stack = types.UniTuple(floats, STACK)
 
 
-def _stack(b: Any, member: Callable[[int], Any]) -> Any:
+def _stack(b: IRBuilder, member: Callable[[int], Value]) -> Value:
     return cgutils.pack_array(b, [member(j) for j in range(STACK)])
 
 
-def _add_product(b: Any, base: Any, x: Any, y: Any) -> Any:
+def _add_product(b: IRBuilder, base: Value, x: Value, y: Value) -> Value:
     return _llvm(b, f"fmuladd.v{LANES}f32", FLOATS, x, y, base)
 
 
 @_operation(stack(floats))
-def stack_of(b: Any, x: Any) -> Any:
+def stack_of(b: IRBuilder, x: Value) -> Value:
     return _stack(b, lambda _: x)
 
 
 @_operation(stack(int64))
-def load_stack(b: Any, address: Any) -> Any:
+def load_stack(b: IRBuilder, address: Value) -> Value:
     return b.load(b.inttoptr(address, ir.ArrayType(FLOATS, STACK).as_pointer()), align=4)
 
 
 @_operation(void(int64, stack))
-def store_stack(b: Any, address: Any, xs: Any) -> None:
+def store_stack(b: IRBuilder, address: Value, xs: Value) -> None:
     b.store(xs, b.inttoptr(address, xs.type.as_pointer()), align=4)
 
 
 @_operation(stack(stack, stack, floats))
-def add_products(b: Any, bases: Any, xs: Any, y: Any) -> Any:
+def add_products(b: IRBuilder, bases: Value, xs: Value, y: Value) -> Value:
     return _stack(
         b, lambda j: _add_product(b, b.extract_value(bases, j), b.extract_value(xs, j), y)
     )
 
 
 @_operation(floats(stack, stack))
-def inner_product(b: Any, xs: Any, ys: Any) -> Any:
+def inner_product(b: IRBuilder, xs: Value, ys: Value) -> Value:
     result = FLOATS(None)
     for j in range(STACK):
         result = _add_product(b, result, b.extract_value(xs, j), b.extract_value(ys, j))
@@ -304,7 +289,7 @@ def inner_product(b: Any, xs: Any, ys: Any) -> Any:
 
 
 @_operation(types.UniTuple(stack, 2)(stack, int64))
-def totals(b: Any, xs: Any, factors: Any) -> Any:
+def totals(b: IRBuilder, xs: Value, factors: Value) -> Value:
     """The total of each vector, repeated, and the same times the floats at `factors`."""
     sums = [total(b, b.extract_value(xs, j)) for j in range(STACK)]
     first = b.inttoptr(factors, FLOATS.element.as_pointer())

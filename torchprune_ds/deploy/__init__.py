@@ -1,0 +1,1 @@
+"""Making a masked model fast at inference."""

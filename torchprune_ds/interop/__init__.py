@@ -1,0 +1,1 @@
+"""What ``torch.nn.utils.prune`` calls."""

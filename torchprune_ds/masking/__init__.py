@@ -1,0 +1,1 @@
+"""The parametrizations, their starts, and the straight-through function."""

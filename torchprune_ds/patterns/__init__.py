@@ -1,0 +1,1 @@
+"""What a unit is, and how many units are kept."""

@@ -1,0 +1,172 @@
+"""One count of kept units, shared by tensors that may have no parent module in common.
+
+Each tensor stores its share and selects by itself, and the shares always sum to the budget.
+Renewing them ranks all the scores together. It depends on nothing but the scores, so doing it too
+often costs only time.
+"""
+
+import functools
+import itertools
+import weakref
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+from torch.utils.module_tracker import ModuleTracker
+
+from .. import kernels
+from .._compat import drop_pre_hook, inside_torch_func
+from ..sharding import is_distributed, is_sharded, split_sharded
+
+_tracker = ModuleTracker()
+
+
+class Member(Protocol):
+    scores: nn.Parameter
+    # Its share, as a buffer.
+    keep: Any
+
+    def was_stripped(self) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+class Budget:
+    """A copy has no members. Those that are copied with it join again, and bring their shares."""
+
+    def __init__(self, keep: int, size: int) -> None:
+        self._keep, self._size = keep, size
+        # By their place in the ranking, which breaks ties.
+        self.members: dict[int, Member] = {}
+        self.loaded: set[int] = set()
+        self.model_hook: _ModelHook | None = None
+        # The members that the current pass has yet to read, and the one that opened it.
+        self._unread: set[int] = set()
+        self._opener: int | None = None
+        self._unsubscribe = weakref.finalize(self, _steps.discard, _steps.add(self))
+
+    def __reduce__(self) -> tuple[type, tuple[int, int]]:
+        return Budget, (self.keep, len(self.members))
+
+    @property
+    def keep(self) -> int:
+        """The total. It follows the shares if members are gone, or a state dict gave them all."""
+        if len(self.members) != self._size or len(self.loaded) == self._size:
+            shares = [member.keep for member in self.members.values()]
+            if not any(share.is_meta for share in shares):
+                self._keep, self._size, self.loaded = sum(map(int, shares)), len(shares), set()
+        return self._keep
+
+    def renew(self, communicate: bool = True) -> None:
+        """Sharded scores keep their shares unless the ranks may `communicate`."""
+        self.end_pass()
+        for member in [member for member in self.members.values() if member.was_stripped()]:
+            member.release()
+        members = [self.members[place] for place in sorted(self.members)]
+        scores = [member.scores for member in members]
+        sharded = self._is_sharded()
+        if not scores or any(s.is_meta for s in scores) or (sharded and not communicate):
+            return
+        keep, self.loaded = self.keep, set()
+        counts = split_sharded(scores, keep) if sharded else kernels.split(scores, keep, False)
+        if inside_torch_func():
+            # A transform lets nothing from outside it be written to.
+            for member, count in zip(members, counts.unbind(), strict=True):
+                member.keep = torch.func.debug_unwrap(count.clone())
+        else:
+            for member, count in zip(members, counts.unbind(), strict=True):
+                member.keep.copy_(count)
+
+    def before_read(self, place: int) -> bool:
+        """Renew the shares and return True if this read opens a pass over the members.
+
+        Any member can open one. It ends when it has read them all or comes round to that member,
+        and at anything after which the scores may change: see the callers of `end_pass`.
+        """
+        if torch.compiler.is_compiling() or _tracker.is_bw:
+            return False
+        opens = not self._unread or place == self._opener
+        if opens:
+            self.renew(communicate=False)
+            self._unread, self._opener = set(self.members), place
+        self._unread.discard(place)
+        return opens
+
+    def end_pass(self, _grad: Tensor | None = None) -> None:
+        self._unread = set()
+
+    def follow(self, model: nn.Module) -> None:
+        """Begin each call of `model` with the right shares, even if it is compiled or sharded."""
+        model.register_forward_pre_hook(_ModelHook(self, model), prepend=True)
+
+    def leave(self, place: int) -> None:
+        del self.members[place]
+        self._unread.discard(place)
+        self.loaded.discard(place)
+        if not self.members:
+            self._unsubscribe()
+            if self.model_hook is not None:
+                drop_pre_hook(self.model_hook.model, self.model_hook)
+
+    def _is_sharded(self) -> bool:
+        return is_distributed() and any(is_sharded(m.scores) for m in self.members.values())
+
+
+class _ModelHook:
+    def __init__(self, budget: Budget, model: nn.Module) -> None:
+        self.__setstate__({"budget": budget, "model": model})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.budget: Budget = state["budget"]
+        self.model: nn.Module = state["model"]
+        self.budget.model_hook = self
+
+    def __call__(self, model: nn.Module, inputs: object) -> None:
+        # Eagerly the first read does it, so that a call with cached weights costs nothing.
+        if torch.compiler.is_compiling() or self.budget._is_sharded():
+            self.budget.renew()
+        self.budget.end_pass()
+
+
+class _OptimizerSteps:
+    """Renews budgets after each step, with a hook on all optimizers that lasts as long as they do.
+
+    Compiled or sharded layers that run outside their model have no other occasion.
+    """
+
+    def __init__(self) -> None:
+        # In order of creation, because every rank must communicate in the same order.
+        self.budgets: dict[int, weakref.ref[Budget]] = {}
+        self.keys = itertools.count()
+        self.hook: RemovableHandle | None = None
+
+    def add(self, budget: Budget) -> int:
+        key = next(self.keys)
+        self.budgets[key] = weakref.ref(budget)
+        self.hook = self.hook or register_optimizer_step_post_hook(self._after_step)
+        return key
+
+    def discard(self, key: int) -> None:
+        del self.budgets[key]
+        if not self.budgets and self.hook is not None:
+            self.hook.remove()
+            self.hook = None
+
+    @functools.cached_property
+    def _uncompiled(self) -> Any:
+        # Made at the first step, since it imports the compiler.
+        return torch.compiler.disable(self._renew)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._uncompiled(optimizer)
+
+    def _renew(self, optimizer: torch.optim.Optimizer) -> None:
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for budget in (reference() for reference in self.budgets.copy().values()):
+            if budget and any(id(member.scores) in stepped for member in budget.members.values()):
+                budget.renew()
+
+
+_steps = _OptimizerSteps()

@@ -1,1 +1,0 @@
-"""The parametrizations, and how they get onto a model and off it."""

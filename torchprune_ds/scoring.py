@@ -1,0 +1,197 @@
+"""Masking many tensors at once. Every check and allocation precedes the first change."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from .interop.prune import DoubleScorePruning, refuse_second_mask
+from .masking import starts
+from .masking.base import FixedMask
+from .masking.learned import build_masks
+from .model.attach import attach, freeze, let_train
+from .model.export import keep_save_pretrained_right
+from .model.selectors import Selector, check_maskable, checked_masks, choose, lookup, targets_at
+from .model.targets import Model, Site, Target, targets_of
+from .patterns.amounts import Amount, kept_count
+from .sharding import reshard
+
+Starts = Literal["random", "dense"] | Mapping[str, Tensor]
+
+
+def double_score(
+    model: Model,
+    *,
+    include: Selector = None,
+    exclude: Selector = None,
+    keep_trainable: Selector = None,
+    start: Starts = "random",
+    amount: Amount | None = None,
+    seed: int | None = None,
+    train_weights: bool = False,
+) -> Model:
+    """Freeze `model` and give its weights learnable masks, in place.
+
+    A selector is a name glob, a module type, a ``predicate(name, module)`` or a list of these.
+
+    Args:
+        model: any module. If torch has pruned it or it carries a ticket, those masks are the start.
+        include: what to mask. By default, the weights and biases of linear, convolution, attention
+            and recurrent layers.
+        exclude: what to leave unmasked and frozen.
+        keep_trainable: what to leave unmasked and trainable, such as a new head.
+        start: ``"random"``; ``"dense"`` for trained weights, which leaves the outputs unchanged;
+            or masks by name, with the other tensors starting dense.
+        amount: remove exactly this fraction (float) or count (int) of all the selected entries, at
+            every step. This is edge-popup with one global ranking.
+        seed: for the scores. By default they come from torch's global generator.
+        train_weights: freeze nothing, and train the weights along with the scores.
+
+    Returns:
+        `model`.
+
+    Example:
+        >>> model = double_score(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)))
+        >>> [name for name, parameter in model.named_parameters() if parameter.requires_grad][:2]
+        ['0.parametrizations.weight.0.scores', '0.parametrizations.bias.0.scores']
+    """
+    chosen, trainable, rest = choose(model, include, exclude, keep_trainable)
+    weights, each = [target.site.weight for target in chosen], _starts_of(chosen, start)
+    methods = build_masks(DoubleScorePruning, weights, each, amount, seed, None, train_weights)
+    for target, method in zip(chosen, methods, strict=True):
+        method.attach(target, knows_ties=True)
+    if methods[0].budget is not None:
+        methods[0].budget.follow(model)
+    _settle_the_rest(model, trainable, rest, train_weights)
+    return model
+
+
+def edge_popup(
+    model: Model,
+    amount: Amount | Mapping[str, Amount] = 0.5,
+    *,
+    include: Selector = None,
+    exclude: Selector = None,
+    keep_trainable: Selector = None,
+    start: Starts = "random",
+    seed: int | None = None,
+    train_weights: bool = False,
+) -> Model:
+    """Like :func:`double_score`, but each tensor keeps a fixed number of its largest scores.
+
+    See Ramanujan et al., *What's Hidden in a Randomly Weighted Neural Network?*, CVPR 2020.
+    `amount` is what each tensor loses: one for all, or a dict that names every selected tensor.
+    """
+    chosen, trainable, rest = choose(model, include, exclude, keep_trainable)
+    if isinstance(amount, Mapping):
+        amounts = {t.name: amount[name] for name, t in lookup(chosen, amount, "amount").items()}
+    else:
+        amounts = {target.name: amount for target in chosen}
+    for target in chosen:
+        if target.name not in amounts:
+            raise ValueError(f"amount has no entry for {target.name}; add one, or exclude it")
+        kept_count(amounts[target.name], target.site.weight.numel(), f" in {target.name}")
+    options: dict[str, Any] = {"train_weights": train_weights, "seed": starts.generator_for(seed)}
+    methods = [
+        DoubleScorePruning(target.site.weight, amount=amounts[target.name], start=own, **options)
+        for target, own in zip(chosen, _starts_of(chosen, start), strict=True)
+    ]
+    for target, method in zip(chosen, methods, strict=True):
+        method.attach(target, knows_ties=True)
+    _settle_the_rest(model, trainable, rest, train_weights)
+    return model
+
+
+def global_unstructured(
+    parameters: Iterable[tuple[nn.Module, str]],
+    pruning_method: type[prune.BasePruningMethod] = DoubleScorePruning,
+    importance_scores: Mapping[tuple[nn.Module, str], Tensor] | None = None,
+    **kwargs: Any,
+) -> None:
+    """``prune.global_unstructured`` with masks that go on learning.
+
+    Without ``amount`` each tensor finds its own density. With it, exactly that many entries are
+    pruned at every step, and the split between the tensors is learned. Only the listed tensors
+    are frozen.
+
+    Args:
+        parameters: ``(module, name)`` pairs.
+        pruning_method: any other than :class:`DoubleScorePruning` is passed on to torch.
+        importance_scores: by ``(module, name)``. Their magnitudes set the starting order. As in
+            torch, a tensor that is left out is ranked by its weights.
+        **kwargs: ``amount``, ``seed`` and ``train_weights`` as in :func:`double_score`, and
+            ``start``, which here defaults to ``"dense"``.
+    """
+    pairs = list(parameters)
+    if not (isinstance(pruning_method, type) and issubclass(pruning_method, DoubleScorePruning)):
+        prune.global_unstructured(pairs, pruning_method, importance_scores, **kwargs)
+        return
+    options: dict[str, Any] = {
+        "amount": None,
+        "start": "dense",
+        "seed": None,
+        "train_weights": False,
+    }
+    if unknown := sorted(kwargs.keys() - options.keys()):
+        raise TypeError(f"unexpected argument {unknown[0]!r}; the options are {', '.join(options)}")
+    targets = targets_at(pairs)
+    importance = None
+    if importance_scores:
+        if not set(importance_scores) <= {(module, name) for module, name in pairs}:
+            raise ValueError("importance_scores has a key that is not among the parameters")
+        given = {Site(*pair): scores for pair, scores in importance_scores.items()}
+        importance = [
+            next((given[s] for s in t.sites if s in given), t.site.weight) for t in targets
+        ]
+    options |= kwargs
+    weights, each = [t.site.weight for t in targets], _starts_of(targets, options.pop("start"))
+    methods = build_masks(pruning_method, weights, each, importance=importance, **options)
+    for target, method in zip(targets, methods, strict=True):
+        method.attach(target, knows_ties=False)
+
+
+def apply_masks(model: Model, masks: Mapping[str, Tensor], *, train_weights: bool = False) -> Model:
+    """Put fixed masks on `model`, in place. They replace any that those tensors have.
+
+    Args:
+        model: any module.
+        masks: by parameter name, as :func:`masks` and the comparison methods return them.
+        train_weights: let the surviving weights train. Otherwise every parameter is frozen.
+    """
+    reshard(model)
+    targets = targets_of(model)
+    checked = checked_masks(targets, masks, "masks")
+    chosen = [target for target in targets if target.name in checked]
+    for target in chosen:
+        check_maskable(target.name, target.site)
+    for target in chosen:
+        attach(target.sites, FixedMask.of(checked[target.name], train_weights))
+    rest = [target for target in targets if target.name not in checked]
+    _settle_the_rest(model, [], rest, train_weights)
+    return model
+
+
+def _starts_of(targets: list[Target], start: Starts) -> list[starts.Start]:
+    """Each tensor's start. A mask that it already has counts as given."""
+    for target in targets:
+        refuse_second_mask(target)
+    if not isinstance(start, str) and not isinstance(start, Mapping):
+        raise TypeError(f'start must be "random", "dense" or a dict, got {type(start).__name__}')
+    given = checked_masks(targets, start, "start") if isinstance(start, Mapping) else {}
+    masks = [given.get(t.name, t.mask) for t in targets]
+    if isinstance(start, Mapping) or (start == "random" and any(m is not None for m in masks)):
+        start = "dense"
+    return [start if mask is None else mask for mask in masks]
+
+
+def _settle_the_rest(
+    model: nn.Module, trainable: list[Target], rest: list[Target], train_weights: bool
+) -> None:
+    for site in (target.site for target in rest if target.site.masking is None):
+        (let_train if train_weights else freeze)(site)
+    for target in trainable:
+        for original in target.site.originals.values():
+            original.requires_grad_(original.is_floating_point())
+        let_train(target.site)
+    keep_save_pretrained_right(model)

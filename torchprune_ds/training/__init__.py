@@ -1,0 +1,1 @@
+"""Objectives, ``fit`` and ``evaluate``."""

@@ -1,0 +1,68 @@
+"""Stopping a step that went wrong before it changes the model."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..masking.base import Masking
+from ..sharding import Ranks, local
+
+# Optimizers square a gradient in float32.
+MAX_GRADIENT = 1e18
+
+
+class StepGuard:
+    """Every rank reaches the same verdict. It is read on the host, so a device survives it."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], ranks: Ranks
+    ) -> None:
+        self.ranks, self.optimizers = ranks, optimizers
+        stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
+        self.buffers = [
+            (module, name)
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if id(buffer) in stored and not isinstance(module, Masking)
+        ]
+        self.variances = [place for place in self.buffers if place[1] == "running_var"]
+
+    @contextlib.contextmanager
+    def restoring_buffers(self) -> Iterator[None]:
+        """If the block raises, undo what the forward pass did to running statistics."""
+        buffers = [getattr(module, name) for module, name in self.buffers]
+        values = [None if b is None or is_lazy(b) else b.detach().clone() for b in buffers]
+        try:
+            yield
+        except BaseException:
+            for (module, name), buffer, value in zip(self.buffers, buffers, values, strict=True):
+                if value is not None:
+                    setattr(module, name, buffer)
+                    buffer.data.resize_as_(value).copy_(value)
+            raise
+
+    def check_forward(self, loss: Tensor) -> None:
+        if self._fails([loss], math.inf):
+            raise RuntimeError("the loss is NaN or infinite; check the data and the rate")
+        if self.variances and self._fails([getattr(*place) for place in self.variances], math.inf):
+            raise RuntimeError("a running variance is NaN or infinite; check the data")
+
+    def check_gradients(self) -> None:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        grads = [p.grad for group in groups for p in group["params"]]
+        if self._fails([local(grad) for grad in grads if grad is not None], MAX_GRADIENT):
+            raise RuntimeError(
+                "a gradient is NaN, infinite or too large to square; check the data, and the loss "
+                "for roots or logarithms of zero"
+            )
+
+    def _fails(self, tensors: list[Tensor], limit: float) -> bool:
+        sums = [
+            tensor.detach().sum(dtype=torch.float32).to(self.ranks.device) for tensor in tensors
+        ]
+        failed = bool(sums) and not torch.stack(sums).abs().max() < limit
+        return self.ranks.sum([failed])[0] > 0
