@@ -8,10 +8,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from speed import OURS
 from timing import seconds, stepper
 from torch import nn
-from workloads import workload
+from workloads import VARIANTS, workload
 
 import torchprune_ds as tds
 from torchprune_ds.model.selectors import choose
@@ -40,7 +39,7 @@ def step(name, variant, device):
         if variant == "fit":
             tds.fit(tds.double_score(fresh()), batches[:4], epochs=1, progress=False)
         else:
-            seconds(stepper(OURS[variant](fresh()), batches), 4)
+            seconds(stepper(VARIANTS[variant](fresh()), batches), 4)
 
     # Load every library first, so that only tensors are counted.
     train(variant)

@@ -14,23 +14,13 @@ import torch
 from timing import InFit, burst, duration, in_rounds, interleave, ratio, seconds, show, stepper
 from torch import nn
 from torch.nn.utils import prune
-from workloads import GPU_WORKLOADS, WORKLOADS, workload
+from workloads import GPU_WORKLOADS, LATE, VARIANTS, WORKLOADS, workload
 
 import torchprune_ds as tds
 from torchprune_ds import kernels
 from torchprune_ds.experiments import mlp
 
-# Steps taken between the early and the late measurement.
-LATE = {"mlp-256": 3000, "mlp-2048": 200, "lstm": 200, "tiny-tensors": 200}
 ROUNDS = 21
-OURS = {
-    "dense": lambda model: model,
-    "double_score": tds.double_score,
-    "normal weights": lambda model: tds.double_score(
-        tds.init_weights(model, 0, distribution="kaiming_normal")
-    ),
-    "global amount": lambda model: tds.double_score(model, amount=0.5),
-}
 RIVALS = {
     "torch's fixed mask": rivals.fixed_mask,
     "kthvalue": rivals.edge_popup(rivals.by_kthvalue),
@@ -55,7 +45,9 @@ def steps(device):
         fresh, batches = workload(name, device)
         for fused in (True, False) if name.startswith("mlp") else (True,):
             label = "fused Adam" if fused else "Adam"
-            calls = {key: stepper(attach(fresh()), batches, fused) for key, attach in OURS.items()}
+            calls = {
+                key: stepper(attach(fresh()), batches, fused) for key, attach in VARIANTS.items()
+            }
             calls["fit"] = InFit(tds.double_score(fresh()), batches)
             stages = calls["fit"].host(early_and_late(calls, fused and LATE.get(name, 60)))
             for stage, times in stages.items():
@@ -65,7 +57,7 @@ def steps(device):
         calls["double_score"] = stepper(tds.double_score(fresh()), batches)
         times = interleave(calls)
         against.append([name, *(ratio(times, key, "double_score") for key in RIVALS)])
-    show("Dense steps a step", ["model", "optimizer", "stage", *OURS, "fit"], own)
+    show("Dense steps a step", ["model", "optimizer", "stage", *VARIANTS, "fit"], own)
     show("Rivals, in double_score steps, all under fused Adam", ["model", *RIVALS], against)
 
 

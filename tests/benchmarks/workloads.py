@@ -58,6 +58,16 @@ GPU_WORKLOADS = {
     "resnet50": (lambda: torchvision.models.resnet50(num_classes=10), 128, 224, 3),
     "gpt2": (Gpt2, 8, 28, 1),
 }
+# Steps taken between the early and the late measurement.
+LATE = {"mlp-256": 3000, "mlp-2048": 200, "lstm": 200, "tiny-tensors": 200}
+VARIANTS = {
+    "dense": lambda model: model,
+    "double_score": tds.double_score,
+    "normal weights": lambda model: tds.double_score(
+        tds.init_weights(model, 0, distribution="kaiming_normal")
+    ),
+    "global amount": lambda model: tds.double_score(model, amount=0.5),
+}
 
 
 def workload(name, device="cpu"):

@@ -159,8 +159,7 @@ def test_the_operators_are_well_formed(last):
     W, S, T = (laid_out(torch.rand(2, 3, 4, 5), last) for _ in range(3))
     bits, ops = kernels.select(S, T, 120, False, last), torch.ops.torchprune_ds
     for operator, *arguments in (
-        (ops.select, S, T, 120, False, last),
-        (ops.select_share, S, None, torch.tensor(20), False, last),
+        (ops.select, S, T, torch.tensor(120), False, last),
         (ops.split, [S, T], 20, False),
         (ops.apply, W, bits, last),
         (ops.score_gradient, T.contiguous(), W, bits, last),

@@ -1,23 +1,26 @@
-"""The kernels of ``contract.py`` as torch operators, and the choice of their implementation.
+"""The kernels of ``contract.py``, and the one place where a call finds its implementation.
 
-Torch's dispatcher shows each call to compilers, tracers and transforms, and hands the
-implementations only plain tensors, whose memory they can read.
+Each is a torch operator too. A call goes through torch's dispatcher if a compiler, tracer or
+transform has to see it, or if a tensor's values do not simply lie in its memory.
 """
 
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._compat import inside_torch_func
 from . import portable, threads
 from .bits import in_bit_order, row_bytes
 from .contract import Kernels
 
 NAMES = ("auto", "portable", "triton")
+_PLAIN = Tensor, nn.Parameter
 _choice = "auto"
 threads.watch_for_forks()
 
@@ -54,42 +57,20 @@ def implementation(tensor: Tensor) -> Kernels:
     return _load("gpu") if _choice == "triton" else portable
 
 
-_library = torch.library.Library("torchprune_ds", "DEF")
-
-
-def _operator(
-    schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]
-) -> Callable[..., Tensor]:
-    """Register `run`. Its result has no gradient, and the shape and layout of `empty`'s."""
-
-    def one_by_one(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
-        if name == "split":
-            raise RuntimeError(
-                "a global amount cannot rank scores that vmap has batched; "
-                "use double_score without an amount, or edge_popup"
-            )
-        pairs = list(zip(args, dims, strict=True))
-        calls = ([a if d is None else a.select(d, i) for a, d in pairs] for i in range(info[0]))
-        return torch.stack([operator(*call) for call in calls]), 0
-
-    name = _library.define(f"{schema} -> Tensor")
-    operator = getattr(torch.ops.torchprune_ds, name).default
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(operator, empty, lib=_library)
-    torch.library.register_vmap(operator, one_by_one, lib=_library)
-    return operator
-
-
-# An operator's argument is a number or a tensor, and `keep` can be either.
-_select_number, _select_tensor = (
-    _operator(
-        f"{name}(Tensor scores, Tensor? competitors, {kind} keep, bool signed, bool channels_last)",
-        lambda scores, *rest: implementation(scores).select(scores, *rest),
-        lambda scores, *_: scores.new_empty(2 * row_bytes(scores.numel()), dtype=torch.uint8),
-    )
-    for name, kind in (("select", "SymInt"), ("select_share", "Tensor"))
-)
+def _needs_dispatcher(*tensors: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or inside_torch_func():
+        return True
+    # The import is slow, and nothing can be traced before someone has made it.
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if tracer is not None and tracer.get_proxy_mode() is not None:
+        return True
+    try:
+        for t in tensors:
+            if t is not None and (type(t) not in _PLAIN or t.is_neg() or not t.data_ptr()):
+                return True
+    except RuntimeError:  # It has no storage.
+        return True
+    return False
 
 
 def select(
@@ -99,8 +80,25 @@ def select(
     signed: bool,
     channels_last: bool,
 ) -> Tensor:
-    operator = _select_number if isinstance(keep, int) else _select_tensor
-    return operator(scores, competitors, keep, signed, channels_last)
+    if not _needs_dispatcher(scores, competitors):
+        return implementation(scores).select(scores, competitors, keep, signed, channels_last)
+    if not isinstance(keep, Tensor):
+        keep = scores.new_full((), keep, dtype=torch.int64)
+    return _operators.select(scores, competitors, keep, signed, channels_last)
+
+
+def split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
+    return (_operators.split if _needs_dispatcher(*scores) else _split)(scores, keep, signed)
+
+
+def apply(values: Tensor, bits: Tensor, channels_last: bool) -> Tensor:
+    kernels = _operators if _needs_dispatcher(values, bits) else implementation(values)
+    return kernels.apply(values, bits, channels_last)
+
+
+def score_gradient(grad: Tensor, weight: Tensor, selection: Tensor, channels_last: bool) -> Tensor:
+    kernels = _operators if _needs_dispatcher(grad, weight) else implementation(grad)
+    return kernels.score_gradient(grad, weight, selection, channels_last)
 
 
 def _split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
@@ -108,18 +106,45 @@ def _split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
     return (implementation(scores[0]) if together else portable).split(scores, keep, signed)
 
 
-split: Callable[[Sequence[Tensor], int, bool], Tensor] = _operator(
+def _register(schema: str, empty: Callable[..., Tensor]) -> None:
+    """The operator's result has no gradient, and the shape and layout of `empty`'s."""
+
+    def run(first: Any, *rest: Any) -> Tensor:
+        return (_split if name == "split" else getattr(implementation(first), name))(first, *rest)
+
+    def one_by_one(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+        if name == "split":
+            raise RuntimeError(
+                "a global amount cannot rank scores that vmap has batched; "
+                "use double_score without an amount, or edge_popup"
+            )
+        pairs, count = list(zip(args, dims, strict=True)), info.batch_size
+        calls = ([a if d is None else a.select(d, i) for a, d in pairs] for i in range(count))
+        return torch.stack([operator(*call) for call in calls]), 0
+
+    name = _library.define(f"{schema} -> Tensor")
+    operator = getattr(_operators, name).default
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(operator, empty, lib=_library)
+    torch.library.register_vmap(operator, one_by_one, lib=_library)
+
+
+_library = torch.library.Library("torchprune_ds", "DEF")
+_operators = cast(Kernels, torch.ops.torchprune_ds)
+_register(
+    "select(Tensor scores, Tensor? competitors, Tensor keep, bool signed, bool channels_last)",
+    lambda scores, *_: scores.new_empty(2 * row_bytes(scores.numel()), dtype=torch.uint8),
+)
+_register(
     "split(Tensor[] scores, SymInt keep, bool signed)",
-    _split,
     lambda scores, *_: scores[0].new_empty(len(scores), dtype=torch.int64),
 )
-apply: Callable[[Tensor, Tensor, bool], Tensor] = _operator(
+_register(
     "apply(Tensor values, Tensor bits, bool channels_last)",
-    lambda values, *rest: implementation(values).apply(values, *rest),
     lambda values, *_: torch.empty_like(values),
 )
-score_gradient: Callable[[Tensor, Tensor, Tensor, bool], Tensor] = _operator(
+_register(
     "score_gradient(Tensor grad, Tensor weight, Tensor selection, bool channels_last)",
-    lambda grad, *rest: implementation(grad).score_gradient(grad, *rest),
     lambda grad, _, __, last: in_bit_order(grad.new_empty(grad.shape, dtype=torch.float32), last),
 )

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._compat import inside_torch_func
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 def row_bytes(size: int) -> int:
     """The length of each row of a selection: whole words of 64 bits."""
@@ -11,15 +15,18 @@ def row_bytes(size: int) -> int:
 
 def has_channels_last(tensor: Tensor) -> bool:
     """Whether bits should follow that format. Ties in it are ranked by a 30-bit position."""
-    if tensor.dim() < 4 or tensor.is_contiguous():
+    # Under vmap, torch cannot tell.
+    if tensor.is_contiguous() or tensor.dim() not in CHANNELS_LAST or inside_torch_func():
         return False
-    return tensor.movedim(1, -1).is_contiguous() and tensor.numel() < 2**30
+    return (
+        tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.dim()]) and tensor.numel() < 2**30
+    )
 
 
 def in_bit_order(tensor: Tensor, channels_last: bool) -> Tensor:
     """`tensor`, or a copy if its memory does not hold the entries in the order of the bits."""
     if channels_last:
-        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+        return tensor.contiguous(memory_format=CHANNELS_LAST[tensor.dim()])
     return tensor.contiguous()
 
 

@@ -12,8 +12,11 @@ from .bits import has_channels_last, in_bit_order, in_layout_of, row_bytes
 from .contract import NOT_FINITE, VARIANCE_FLOOR, Damping, ScoreStep
 from .loops import Array, masking, ranking, update
 from .loops.scanning import KEPT
-from .loops.simd import STACK
+from .loops.simd import CACHE_LINE, STACK
 from .threads import threads_for
+
+# From this many bytes on, NumPy asks Linux for huge pages.
+HUGE = 1 << 22
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -32,6 +35,16 @@ def _address(tensor: Tensor, entries: int) -> int:
             f"got {tensor.numel() if address else 0} on {tensor.device}"
         )
     return address
+
+
+def _empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Touching fresh pages of the usual size costs more than masking. `like` must be dense."""
+    size = like.numel() * dtype.itemsize
+    if size < HUGE:
+        return torch.empty_like(like, dtype=dtype)
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    storage = torch.from_numpy(block[-block.ctypes.data % CACHE_LINE :][:size]).untyped_storage()
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, like.shape, like.stride())
 
 
 def _floats(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -57,7 +70,16 @@ def select(
     address = _address(scores, size)
     channels, pixels = (scores.shape[1], scores.shape[2:].numel()) if channels_last else (1, 1)
     selection = scores.new_empty(2 * row_bytes(size), dtype=torch.uint8)
-    arguments = address, rivals, selection.data_ptr(), size, int(keep), signed, channels, pixels
+    arguments = (
+        address,
+        rivals,
+        _address(selection, size >> 3),
+        size,
+        int(keep),
+        signed,
+        channels,
+        pixels,
+    )
     if not ranking.select_one(*arguments, _hint(address, size), threads_for(size)):
         raise RuntimeError(NOT_FINITE)
     return selection
@@ -78,20 +100,20 @@ def split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
 
 def apply(values: Tensor, bits: Tensor, channels_last: bool) -> Tensor:
     source, size, bits = in_bit_order(values, channels_last), values.numel(), bits.contiguous()
-    out = torch.empty_like(source)
-    addresses = _address(source, size), _address(bits, (size + 7) // 8), out.data_ptr()
+    out = _empty_like(source, source.dtype)
+    addresses = _address(source, size), _address(bits, (size + 7) // 8), _address(out, size)
     masking.keep_bits(*addresses, source.element_size(), size, threads_for(size))
     return out if source is values else in_layout_of(values, out)
 
 
 def score_gradient(grad: Tensor, weight: Tensor, selection: Tensor, channels_last: bool) -> Tensor:
     grad, weight, size = _floats(grad, channels_last), _floats(weight, channels_last), grad.numel()
-    out = torch.empty_like(grad, dtype=torch.float32)
+    out = _empty_like(grad, torch.float32)
     masking.score_gradient(
         (_address(grad, size), grad.element_size()),
         (_address(weight, size), weight.element_size()),
         _address(selection, 2 * row_bytes(size)) + row_bytes(size),
-        out.data_ptr(),
+        _address(out, size),
         size,
         threads_for(size),
     )

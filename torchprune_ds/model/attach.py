@@ -12,7 +12,7 @@ from ..kernels.bits import masked_by
 from ..masking.base import FixedMask, Masking
 from ..sharding import gathered, is_sharded
 from .holders import shares_weight
-from .parametrized import cannot_prune, give_own_class
+from .parametrized import Chain, cannot_prune, give_own_class
 from .selectors import check_not_offloaded
 from .targets import Site, evaluate, parameter_order
 
@@ -100,6 +100,7 @@ def attach(sites: list[Site], masking: Masking, are_all: bool = True) -> None:
         # `unsafe` skips torch's trial evaluations, which would advance spectral_norm's iteration.
         parametrize.register_parametrization(module, site.attribute, masking, unsafe=True)
         give_own_class(module)
+        site.parametrizations.__class__ = Chain
         module.register_forward_pre_hook(Marker(site, masking, order))
         (let_train if masking.train_weights else freeze)(site)
 
@@ -111,6 +112,7 @@ def detach(site: Site) -> None:
     give_own_class(module)
     if len(site.chain) > 1:
         del site.parametrizations[site.chain.index(masking)]
+        site.parametrizations.__class__ = parametrize.ParametrizationList
     else:
         parametrize.remove_parametrizations(module, site.attribute, leave_parametrized=False)
     parameters = _compat.own_parameters(module)

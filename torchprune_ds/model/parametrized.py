@@ -37,6 +37,18 @@ def masking_once() -> Iterator[None]:
         _this_thread.cache = outer
 
 
+class Chain(parametrize.ParametrizationList):
+    """Torch's list, less a search for its entries that takes longer than masking a small tensor."""
+
+    def forward(self) -> Tensor:
+        if not self.is_tensor:
+            return super().forward()
+        value = self.original
+        for parametrization in self:
+            value = parametrization(value)
+        return value
+
+
 def give_own_class(module: nn.Module) -> None:
     if parametrize.is_parametrized(module):
         module.__class__ = own_class(type(module))

@@ -46,23 +46,29 @@ class StepGuard:
             raise
 
     def check_forward(self, loss: Tensor) -> None:
-        if self._fails([loss], math.inf):
-            raise RuntimeError("the loss is NaN or infinite; check the data and the rate")
-        if self.variances and self._fails([getattr(*place) for place in self.variances], math.inf):
-            raise RuntimeError("a running variance is NaN or infinite; check the data")
+        self._require(
+            math.isfinite(loss.item()), "the loss is NaN or infinite; check the data and the rate"
+        )
+        if self.variances:
+            self._require(
+                self._sum_below(math.inf, [getattr(*place) for place in self.variances]),
+                "a running variance is NaN or infinite; check the data",
+            )
 
     def check_gradients(self) -> None:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         grads = [p.grad for group in groups for p in group["params"]]
-        if self._fails([local(grad) for grad in grads if grad is not None], MAX_GRADIENT):
-            raise RuntimeError(
-                "a gradient is NaN, infinite or too large to square; check the data, and the loss "
-                "for roots or logarithms of zero"
-            )
+        self._require(
+            self._sum_below(MAX_GRADIENT, [local(grad) for grad in grads if grad is not None]),
+            "a gradient is NaN, infinite or too large to square; check the data, and the loss for "
+            "roots or logarithms of zero",
+        )
 
-    def _fails(self, tensors: list[Tensor], limit: float) -> bool:
-        sums = [
-            tensor.detach().sum(dtype=torch.float32).to(self.ranks.device) for tensor in tensors
-        ]
-        failed = bool(sums) and not torch.stack(sums).abs().max() < limit
-        return self.ranks.sum([failed])[0] > 0
+    def _sum_below(self, limit: float, tensors: list[Tensor]) -> bool:
+        """A sum is the quickest way through a tensor, and keeps any NaN or infinity."""
+        sums = [tensor.sum(dtype=torch.float32).to(self.ranks.device) for tensor in tensors]
+        return not sums or all(abs(value) < limit for value in torch.stack(sums).tolist())
+
+    def _require(self, holds: bool, problem: str) -> None:
+        if self.ranks.sum([not holds])[0]:
+            raise RuntimeError(problem)

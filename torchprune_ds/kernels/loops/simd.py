@@ -65,6 +65,14 @@ def _flags(b: IRBuilder, word: Value, lanes: int = LANES) -> Value:
     return b.bitcast(b.trunc(word, ir.IntType(lanes)), ir.VectorType(I1, lanes))
 
 
+def _lane_masks(b: IRBuilder, word: Value, bits: int, lanes: int) -> Value:
+    """Each flag in every bit of a lane. Without AVX-512, shifts are far cheaper than selects."""
+    kind, parts = (ir.VectorType(ir.IntType(bits), count) for count in (lanes, WORD // bits))
+    sources = ir.VectorType(I32, lanes)([lane // bits for lane in range(lanes)])
+    spread = b.shuffle_vector(b.bitcast(word, parts), parts(None), sources)
+    return b.ashr(b.shl(spread, kind([~lane % bits for lane in range(lanes)])), kind(bits - 1))
+
+
 def _word(b: IRBuilder, flags: Value) -> Value:
     return b.zext(b.bitcast(flags, ir.IntType(flags.type.count)), I64)
 
@@ -193,7 +201,7 @@ def copy_flagged(
             prefetch(b, source, WORD * size)
             prefetch(b, target, WORD * size)
             vector = _load(b, source, left, 8 * size, WORD)
-            _store(b, target, left, b.select(_flags(b, word, WORD), vector, vector.type(None)))
+            _store(b, target, left, b.and_(vector, _lane_masks(b, word, 8 * size, WORD)))
 
 
 # --- Arithmetic ---
@@ -231,9 +239,8 @@ def where_less(b: IRBuilder, x: Value, y: Value, then: Value, otherwise: Value) 
 
 @_operation(floats(int64, floats))
 def negate_flagged(b: IRBuilder, word: Value, x: Value) -> Value:
-    # Without AVX-512, shifts are far cheaper than selects.
-    signs = b.shl(_repeated(b, b.trunc(word, I32)), INTS([31 - lane for lane in range(LANES)]))
-    return b.bitcast(b.xor(b.bitcast(x, INTS), b.and_(signs, INTS(SIGN))), FLOATS)
+    signs = b.and_(_lane_masks(b, word, 32, LANES), INTS(SIGN))
+    return b.bitcast(b.xor(b.bitcast(x, INTS), signs), FLOATS)
 
 
 @_operation(float32(floats))

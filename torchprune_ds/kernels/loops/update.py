@@ -68,73 +68,69 @@ def _scale(adam: Adam, squares: Floats, row: int, count: int) -> Floats:
 
 
 @threaded
-def _update_columns(adam: Adam, shape: tuple[int, int, int], sums: Array, team: Team) -> None:
-    matrices, inputs, outputs = shape
-    first, stop = share_of(outputs, LANES, team)
-    for matrix in range(matrices):
-        start, end = matrix * inputs * outputs, (matrix + 1) * inputs * outputs
-        scales = np.int64(sums[matrix].ctypes.data)
-        for line in range(start, end, outputs):
-            for i in range(first, stop, LANES):
-                slope = _slope(adam, line + i, stop - i)
-                store(scales + 4 * i, stop - i, load(scales + 4 * i, stop - i) + slope * slope)
-        for i in range(first, stop, LANES):
-            mean = load(scales + 4 * i, stop - i) / repeat(np.float32(inputs))
-            store(scales + 4 * i, stop - i, _scale(adam, mean, matrix * outputs + i, stop - i))
-        for line in range(start, end, outputs):
-            for i in range(first, stop, LANES):
-                slope, scale = _slope(adam, line + i, stop - i), load(scales + 4 * i, stop - i)
-                _step(adam, slope, scale, line + i, stop - i)
+def _visit_columns(adam: Adam, inputs: int, table: Array, stepping: bool, team: Team) -> None:
+    """Add each output's squares to the thread's layer of `table`, or step at the rates in it."""
+    _, matrices, outputs = table.shape
+    first, stop = share_of(matrices * inputs, 1, team)
+    for line in range(first, stop):
+        cells = np.int64(table[0 if stepping else team[0], line // inputs].ctypes.data)
+        for i in range(0, outputs, LANES):
+            left, position = outputs - i, line * outputs + i
+            slope, cell = _slope(adam, position, left), load(cells + 4 * i, left)
+            if stepping:
+                _step(adam, slope, cell, position, left)
+            else:
+                store(cells + 4 * i, left, cell + slope * slope)
 
 
 @entry
 def update_columns(adam: Adam, shape: tuple[int, int, int], threads: int) -> None:
     """For (matrices, inputs, outputs), as in a transposed weight or a bias. Nothing is damped."""
-    _update_columns((adam, shape, np.zeros((shape[0], shape[2]), np.float32)), threads)
+    inputs, count = shape[1], shape[0] * shape[2]
+    table = np.zeros((threads, shape[0], shape[2]), np.float32)
+    _visit_columns((adam, inputs, table, np.bool_(False)), threads)
+    for i in range(0, count, LANES):
+        cells, squares = np.int64(table.ctypes.data) + 4 * i, repeat(0.0)
+        for thread in range(threads):
+            squares = squares + load(cells + 4 * thread * count, count - i)
+        store(cells, count - i, _scale(adam, squares / repeat(np.float32(inputs)), i, count - i))
+    _visit_columns((adam, inputs, table, np.bool_(True)), threads)
 
 
 @threaded
 def _update_rows(
     adam: Adam, damping: Damping, shape: tuple[int, int], stacks: Array, buffers: Array, team: Team
 ) -> None:
-    """Each row is projected, then damped, then stepped, and each stage needs the last one's sum.
-
-    One loop serves three rows, each at its own stage, so that memory is never left idle.
-    """
+    """Each row is projected, then damped, then stepped. Each stage needs the last one's sums."""
     (rows, width), (weight, floor, damped, shrink, observed) = shape, damping
     first, stop = share_of(rows, 1, team)
     slopes, recovered = _aligned(buffers[team[0], 0]), _aligned(buffers[team[0], 1])
     basis, products = _aligned(stacks[0]), _aligned(stacks[1 + team[0]]) if observed else 0
     zero, least = repeat(0.0), repeat(floor)
-    along, removed, scale = stack_of(zero), stack_of(zero), zero
-    for row in range(first - (damped != 0), stop + 1):
-        stepping, current, projecting = row > first, first <= row < stop, row + 1 < stop
-        squares, ahead = zero, stack_of(zero)
+    for row in range(first, stop):
+        start, squares, sums = row * width, zero, stack_of(zero)
         for i in range(0, width, LANES):
-            left, position = width - i, row * width + i
-            if stepping:
-                _step(adam, load(slopes + 4 * i, LANES), scale, position - width, left)
-            slope = _slope(adam, position, left) if current else zero
-            if products and current:
-                target, grad = products + 4 * STACK * i, load(recovered + 4 * i, LANES)
-                store_stack(target, add_products(load_stack(target), along, grad))
-            if damped:
-                directions = load_stack(basis + 4 * STACK * i)
-                if current:
-                    part = inner_product(removed, directions)
-                    slope = slope - read(weight, position, left) * part
-                if projecting:
-                    w = read(weight, position + width, left)
-                    inverse = w / where_less(w * w, least, least, w * w)
-                    grad = _slope(adam, position + width, left) * inverse
-                    store(recovered + 4 * i, LANES, grad)
-                    ahead = add_products(ahead, directions, grad)
+            slope = _slope(adam, start + i, width - i)
             store(slopes + 4 * i, LANES, slope)
+            if damped:
+                w = read(weight, start + i, width - i)
+                grad = slope * w / where_less(w * w, least, least, w * w)
+                store(recovered + 4 * i, LANES, grad)
+                sums = add_products(sums, load_stack(basis + 4 * STACK * i), grad)
+        along, removed = totals(sums, shrink) if damped else (sums, sums)
+        for i in range(0, width if products else 0, LANES):
+            target, grad = products + 4 * STACK * i, load(recovered + 4 * i, LANES)
+            store_stack(target, add_products(load_stack(target), along, grad))
+        for i in range(0, width, LANES):
+            slope = load(slopes + 4 * i, LANES)
+            if damped:
+                part = inner_product(removed, load_stack(basis + 4 * STACK * i))
+                slope = slope - read(weight, start + i, width - i) * part
+                store(slopes + 4 * i, LANES, slope)
             squares = squares + slope * slope
-        if current:
-            scale = first_repeated(_scale(adam, repeat(total(squares) / width), row, 1))
-        if damped:
-            along, removed = totals(ahead, shrink)
+        scale = first_repeated(_scale(adam, repeat(total(squares) / width), row, 1))
+        for i in range(0, width, LANES):
+            _step(adam, load(slopes + 4 * i, LANES), scale, start + i, width - i)
 
 
 @entry
