@@ -12,7 +12,7 @@ from .bits import has_channels_last, in_bit_order, in_layout_of, row_bytes
 from .contract import NOT_FINITE, VARIANCE_FLOOR, Damping, ScoreStep
 from .loops import Array, masking, ranking, update
 from .loops.scanning import KEPT
-from .loops.simd import CACHE_LINE, STACK
+from .loops.simd import CACHE_LINE
 from .threads import threads_for
 
 # From this many bytes on, NumPy asks Linux for huge pages.
@@ -45,12 +45,6 @@ def _empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
     block = np.empty(size + CACHE_LINE, np.uint8)
     storage = torch.from_numpy(block[-block.ctypes.data % CACHE_LINE :][:size]).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, like.shape, like.stride())
-
-
-def _floats(tensor: Tensor, channels_last: bool) -> Tensor:
-    """The loops read float32 and bfloat16."""
-    readable = tensor.dtype is torch.float32 or tensor.dtype is torch.bfloat16
-    return in_bit_order(tensor if readable else tensor.float(), channels_last)
 
 
 def select(
@@ -107,24 +101,14 @@ def apply(values: Tensor, bits: Tensor, channels_last: bool) -> Tensor:
 
 
 def score_gradient(grad: Tensor, weight: Tensor, selection: Tensor, channels_last: bool) -> Tensor:
-    grad, weight, size = _floats(grad, channels_last), _floats(weight, channels_last), grad.numel()
-    out = _empty_like(grad, torch.float32)
-    masking.score_gradient(
-        (_address(grad, size), grad.element_size()),
-        (_address(weight, size), weight.element_size()),
-        _address(selection, 2 * row_bytes(size)) + row_bytes(size),
-        _address(out, size),
-        size,
-        threads_for(size),
-    )
+    if grad.dtype is not torch.bfloat16 or weight.dtype is not torch.bfloat16:
+        grad, weight = grad.float(), weight.float()
+    grad, weight = in_bit_order(grad, channels_last), in_bit_order(weight, channels_last)
+    size, out = grad.numel(), _empty_like(grad, torch.float32)
+    signs = _address(selection, 2 * row_bytes(size)) + row_bytes(size)
+    addresses = _address(grad, size), _address(weight, size), signs, _address(out, size)
+    masking.multiply(*addresses, grad.element_size(), size, threads_for(size))
     return out
-
-
-def _laid_out_as(scores: Tensor, tensor: Tensor) -> Tensor:
-    readable = tensor.dtype is torch.float32 or tensor.dtype is torch.bfloat16
-    if readable and tensor.stride() == scores.stride():
-        return tensor
-    return torch.empty_like(scores).copy_(tensor)
 
 
 def update_scores(
@@ -141,26 +125,26 @@ def update_scores(
     if not (by_row or by_column) or average.stride() != scores.stride():
         portable.update_scores(scores, grad, average, variance, step, damping)
         return
-    if damping is not None and (by_column or len(damping.basis) != STACK):
-        grad, damping = portable.damped(scores, grad, damping), None
-    grad, width, threads = _laid_out_as(scores, grad), size // rows, threads_for(size)
-    tensors = (_address(t, size) for t in (scores, grad, average))
+    if by_column and damping is not None:
+        grad = portable.damped(scores, grad, damping)
+    grad, width, threads = in_layout_of(scores, grad), size // rows, threads_for(size)
+    tensors = (_address(tensor, size) for tensor in (scores, grad, average))
     adam = (*tensors, variance.data_ptr()), (*map(float, step), VARIANCE_FLOOR)
-    if by_column or width == 1:
-        outputs = variance.shape[-1] if by_column else rows
+    if by_column:
+        outputs = variance.shape[-1]
         update.update_columns(adam, (rows // outputs, width, outputs), threads)
     elif damping is None:
-        update.update_rows(adam, ((0, 0), 0.0, 0, 0, 0), (rows, width), threads)
+        update.update_rows(adam, (0, 0, 0, 0, 0.0), 0, (rows, width), threads)
     else:
-        weight = _laid_out_as(scores, damping.weight)
-        basis, products = damping.basis, damping.products
+        weight, _, basis, _, products = damping
+        weight = in_layout_of(scores, weight.float())
         if last:
             # The directions are in flat order, and the loop meets a row in the order of memory.
-            basis = in_bit_order(basis.view(STACK, *scores.shape[1:]), last)
+            basis = in_bit_order(basis.view(-1, *scores.shape[1:]), last)
             products = None if products is None else torch.zeros_like(basis)
-        source = _address(weight, size), weight.element_size()
-        addresses = [0 if t is None else t.data_ptr() for t in (basis, damping.shrink, products)]
-        update.update_rows(adam, (source, damping.floor, *addresses), (rows, width), threads)
+        given = _address(weight, size), basis.data_ptr(), damping.shrink.data_ptr(), len(basis)
+        observed = 0 if products is None else products.data_ptr()
+        update.update_rows(adam, (*given, damping.floor), observed, (rows, width), threads)
         if last and damping.products is not None and products is not None:
             damping.products.add_(products.flatten(1))
     torch.autograd.graph.increment_version(scores)

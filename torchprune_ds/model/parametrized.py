@@ -15,7 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from .._compat import detach_weight_lists, parametrize_cache
+from .._compat import detach_weight_lists, inside_torch_func, parametrize_cache
+from ..masking.base import Masking
+from .read_only import MaskedWeight
 from .targets import Site
 
 
@@ -101,7 +103,11 @@ def _parametrized_property(name: str) -> property:
             return chain()
         cache = parametrize_cache()
         if cache is None and (cache := _this_thread.cache) is None:
-            return chain()
+            value = chain()
+            # A layer's forward only computes with it, and is spared the cost of the subclass.
+            if sys._getframe(1).f_code.co_name != "forward" and _is_fresh(value, chain):
+                value.__class__ = MaskedWeight
+            return value
         key = id(module), name, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         if key not in cache:
             cache[key] = chain()
@@ -111,6 +117,10 @@ def _parametrized_property(name: str) -> property:
         module.parametrizations[name].right_inverse(value)
 
     return property(read, write)
+
+
+def _is_fresh(value: Tensor, chain: nn.ModuleList) -> bool:
+    return type(value) is Tensor and isinstance(chain[-1], Masking) and not inside_torch_func()
 
 
 def cannot_prune(site: Site) -> RuntimeError:

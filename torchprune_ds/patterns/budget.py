@@ -6,8 +6,8 @@ often costs only time.
 """
 
 import functools
-import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +21,8 @@ from .._compat import drop_pre_hook, inside_torch_func
 from ..sharding import is_distributed, is_sharded, split_sharded
 
 _tracker = ModuleTracker()
+# Called at the first step and not on import, since it loads the compiler.
+_uncompiled = functools.cache(torch.compiler.disable)
 
 
 class Member(Protocol):
@@ -45,7 +47,7 @@ class Budget:
         # The members that the current pass has yet to read, and the one that opened it.
         self._unread: set[int] = set()
         self._opener: int | None = None
-        self._unsubscribe = weakref.finalize(self, _steps.discard, _steps.add(self))
+        self._unsubscribe = _subscribe(self)
 
     def __reduce__(self) -> tuple[type, tuple[int, int]]:
         return Budget, (self.keep, len(self.members))
@@ -130,43 +132,28 @@ class _ModelHook:
         self.budget.end_pass()
 
 
-class _OptimizerSteps:
-    """Renews budgets after each step, with a hook on all optimizers that lasts as long as they do.
-
-    Compiled or sharded layers that run outside their model have no other occasion.
-    """
-
-    def __init__(self) -> None:
-        # In order of creation, because every rank must communicate in the same order.
-        self.budgets: dict[int, weakref.ref[Budget]] = {}
-        self.keys = itertools.count()
-        self.hook: RemovableHandle | None = None
-
-    def add(self, budget: Budget) -> int:
-        key = next(self.keys)
-        self.budgets[key] = weakref.ref(budget)
-        self.hook = self.hook or register_optimizer_step_post_hook(self._after_step)
-        return key
-
-    def discard(self, key: int) -> None:
-        del self.budgets[key]
-        if not self.budgets and self.hook is not None:
-            self.hook.remove()
-            self.hook = None
-
-    @functools.cached_property
-    def _uncompiled(self) -> Any:
-        # Made at the first step, since it imports the compiler.
-        return torch.compiler.disable(self._renew)
-
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._uncompiled(optimizer)
-
-    def _renew(self, optimizer: torch.optim.Optimizer) -> None:
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for budget in (reference() for reference in self.budgets.copy().values()):
-            if budget and any(id(member.scores) in stepped for member in budget.members.values()):
-                budget.renew()
+# Compiled or sharded layers that run outside their model can be renewed only after optimizer steps.
+# Budgets are in order of creation, because every rank must communicate in the same order.
+_budgets: dict[int, weakref.ref[Budget]] = {}
+_hooks: list[RemovableHandle] = []
 
 
-_steps = _OptimizerSteps()
+def _subscribe(budget: Budget) -> Callable[[], None]:
+    """One hook on all optimizers lasts as long as any budget does. Returns what ends this one."""
+    _budgets[id(budget)] = weakref.ref(budget)
+    if not _hooks:
+        _hooks.append(register_optimizer_step_post_hook(lambda o, *_: _uncompiled(_after_step)(o)))
+    return weakref.finalize(budget, _unsubscribe, id(budget))
+
+
+def _unsubscribe(key: int) -> None:
+    del _budgets[key]
+    if not _budgets:
+        _hooks.pop().remove()
+
+
+def _after_step(optimizer: torch.optim.Optimizer) -> None:
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    for budget in (reference() for reference in _budgets.copy().values()):
+        if budget and any(id(member.scores) in stepped for member in budget.members.values()):
+            budget.renew()

@@ -45,4 +45,4 @@ def entry(loop: Callable[..., Any]) -> Callable[..., Any]:
 
 # These are compiled as part of an entry.
 inner = _compile(no_cpython_wrapper=True)
-inlined = _compile(no_cpython_wrapper=True, forceinline=True)
+vectorised = _compile(no_cpython_wrapper=True, fastmath={"reassoc", "contract", "nsz"})
