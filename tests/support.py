@@ -98,6 +98,23 @@ def unchanged(model):
     torch.testing.assert_close(state_after, state, rtol=0, atol=0, equal_nan=True)
 
 
+class PretendMps(torch.Tensor):
+    """Says that it is on MPS, and has that device's limits until it is sent to the CPU."""
+
+    is_mps = True
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.to and args[1:2] == (torch.device("cpu"),):
+            return args[0].as_subclass(torch.Tensor)
+        assert func is not torch.linalg.qr, "QR on MPS"
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, torch.Tensor):
+            with torch._C.DisableTorchFunctionSubclass():
+                assert result.dtype != torch.float64, "float64 on MPS"
+        return result
+
+
 def run_python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)

@@ -12,10 +12,17 @@ from .masking.base import FixedMask
 from .masking.learned import build_masks
 from .model.attach import attach, freeze, let_train
 from .model.export import keep_save_pretrained_right
-from .model.selectors import Selector, check_maskable, checked_masks, choose, lookup, targets_at
-from .model.targets import Model, Site, Target, targets_of
+from .model.selectors import (
+    Selector,
+    check_maskable,
+    checked_masks,
+    choose,
+    lookup,
+    stored_targets,
+    targets_at,
+)
+from .model.targets import Model, Site, Target
 from .patterns.amounts import Amount, kept_count
-from .sharding import reshard
 
 Starts = Literal["random", "dense"] | Mapping[str, Tensor]
 
@@ -159,8 +166,7 @@ def apply_masks(model: Model, masks: Mapping[str, Tensor], *, train_weights: boo
         masks: by parameter name, as :func:`masks` and the comparison methods return them.
         train_weights: let the surviving weights train. Otherwise every parameter is frozen.
     """
-    reshard(model)
-    targets = targets_of(model)
+    targets = stored_targets(model)
     checked = checked_masks(targets, masks, "masks")
     chosen = [target for target in targets if target.name in checked]
     for target in chosen:

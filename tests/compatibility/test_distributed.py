@@ -15,3 +15,7 @@ def test_ddp_and_fsdp_match_one_process(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     output = run_python(*torchrun, TESTS / "scripts/distributed.py", tmp_path, env=environment)
     assert output.count("ok") == 2
+
+
+def test_sums_over_offloaded_shards_come_back_to_the_cpu():
+    assert run_python(TESTS / "scripts/offloaded_shards.py") == "cpu\n"

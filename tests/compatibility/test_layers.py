@@ -182,7 +182,8 @@ def test_save_pretrained_reloads_with_the_masked_logits(tmp_path):
     model, tokens = tds.double_score(tiny_gpt2()), torch.tensor([[3, 4]])
     model.save_pretrained(tmp_path / "live")
     model.save_pretrained(tmp_path / "baked", state_dict=tds.baked_state_dict(model))
-    for folder in ("live", "baked"):
+    model.save_pretrained(tmp_path / "given", state_dict=model.state_dict())
+    for folder in ("live", "baked", "given"):
         reloaded = type(model).from_pretrained(tmp_path / folder)
         torch.testing.assert_close(reloaded(tokens).logits, model(tokens).logits)
     assert "save_pretrained" not in vars(tds.remove(model))

@@ -264,6 +264,19 @@ def test_a_trace_records_the_masking_and_not_an_empty_tensor():
     torch.testing.assert_close(traced(-X), model(-X))
 
 
+def test_a_trace_of_the_backward_pass_alone_records_it_too(model):
+    scores, output = tds.score_parameters(model), model(X)
+
+    def backward(slope):
+        return torch.autograd.grad(output, scores, slope, retain_graph=True)
+
+    traced = torch.fx.experimental.proxy_tensor.make_fx(backward)(torch.ones(4, 3))
+    slopes = torch.randn(2, 4, 3)
+    torch.testing.assert_close(traced(slopes[1]), backward(slopes[1]))
+    batched = torch.autograd.grad(output, scores, slopes, retain_graph=True, is_grads_batched=True)
+    torch.testing.assert_close([grads[1] for grads in batched], backward(slopes[1]))
+
+
 def test_no_key_looks_like_one_of_torchs_masks(model):
     assert not [key for key in model.state_dict() if key.endswith(("_mask", "_orig"))]
     assert all(buffer.dim() == 0 for buffer in model.buffers())

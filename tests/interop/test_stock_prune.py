@@ -172,3 +172,11 @@ def test_torchs_masks_become_the_start_and_pruned_weights_can_return():
     learned = tds.masks(train(model, epochs=3))["0.weight"]
     assert (learned & ~mask).any()
     assert_equal(model[0].weight, weight * learned)
+
+
+def test_a_refused_global_call_prunes_nothing():
+    model = small_mlp()
+    tds.double_score(model[2])
+    with unchanged(model), pytest.raises(RuntimeError, match="to_prune"):
+        prune.global_unstructured(pairs_of(model), prune.L1Unstructured, amount=0.5)
+    assert not hasattr(model[2], "weight_mask")

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import batches_of, small_cnn
+from support import PretendMps, batches_of, small_cnn
 from torch import nn
 
 import torchprune_ds as tds
@@ -77,3 +77,9 @@ def test_the_default_rate(start, normalised, base_rate):
     model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3) if normalised else nn.LayerNorm(3))
     (optimizer,) = default_optimizers(tds.double_score(model, start=start), None, None, steps=100)
     assert optimizer.param_groups[0]["lr"] == pytest.approx(base_rate / 10)
+
+
+def test_the_damper_takes_its_qr_off_mps():
+    damper = Damper(30, 1.0, torch.ones(1), lambda products: products.as_subclass(PretendMps))
+    basis = damper.at(2, torch.ones(5, 30)).basis
+    torch.testing.assert_close((basis @ basis.T).as_subclass(torch.Tensor), torch.eye(9))

@@ -11,6 +11,7 @@ from support import (
     batches_of,
     methods_of,
     pairs_of,
+    run_python,
     small_mlp,
     sorted_top_k,
     train,
@@ -18,6 +19,7 @@ from support import (
 )
 from torch import nn
 from torch.nn.utils import prune
+from torch.overrides import TorchFunctionMode
 
 import torchprune_ds as tds
 from torchprune_ds.experiments import mlp
@@ -163,3 +165,86 @@ def test_a_tensor_that_parametrize_strips_takes_its_share_with_it():
     nn.utils.parametrize.remove_parametrizations(model[0], "weight")
     train(model, epochs=3)
     assert int(model[0].weight.count_nonzero()) + tds.summary(model).total.kept == 33
+
+
+def test_importance_scores_without_an_amount_start_dense_and_in_their_order():
+    model, importance = small_mlp(), torch.randn(9, 6)
+    tds.global_unstructured(pairs_of(model), importance_scores={(model[0], "weight"): importance})
+    assert tds.summary(model).density == 1
+    scores = tds.score_parameters(model)[0].flatten()[importance.abs().flatten().argsort()]
+    assert (scores.diff() >= 0).all() and scores[0] < scores[-1]
+
+
+class Branches(nn.ModuleList):
+    def forward(self, order):
+        return [self[index].weight for index in order]
+
+
+@pytest.mark.parametrize("route", ["eager", "compiled"])
+def test_any_layer_may_run_first_and_see_an_edit(route):
+    model = tds.double_score(Branches(nn.Linear(5, 5, bias=False) for _ in range(3)), amount=40)
+    torch.compiler.reset()
+    run = model if route == "eager" else torch.compile(model, fullgraph=True, backend="aot_eager")
+    for order in ([0, 1], [2, 1], [1, 1, 0], [2], [0, 2, 1]):
+        for scores in tds.score_parameters(model):
+            scores.data.uniform_(0, torch.rand(()).item())
+        expected = sorted_top_k(tds.score_parameters(model), 35)
+        assert_equal([weight != 0 for weight in run(order)], [expected[i] for i in order])
+
+
+def test_listed_tensors_follow_updates_by_hand_in_any_order():
+    model = Branches(nn.Linear(5, 5, bias=False) for _ in range(3))
+    tds.global_unstructured(pairs_of(model), amount=40)
+    for order in ([0, 1], [2, 1], [1, 1, 0], [2], [0, 2, 1]):
+        weights, expected = model(order), sorted_top_k(tds.score_parameters(model), 35)
+        assert_equal([weight != 0 for weight in weights], [expected[i] for i in order])
+        sum(weights).sum().backward()
+        for scores in tds.score_parameters(model):
+            scores.data.uniform_(0, torch.rand(()).item())
+
+
+def entries_ranked(call):
+    """How many scores the selections of `call` are given, whichever kernels make them."""
+    sizes = []
+
+    class Count(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.isfinite:
+                sizes.append(args[0].numel())
+            return func(*args, **(kwargs or {}))
+
+    with tds.use_kernels("portable"), Count():
+        call()
+    return sum(sizes)
+
+
+def test_removing_tensor_by_tensor_ranks_each_score_only_twice():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
+    tds.global_unstructured(pairs_of(model), amount=0.5)
+    assert entries_ranked(lambda: [prune.remove(*pair) for pair in pairs_of(model)]) == 2 * 320
+    assert sum(int(layer.weight.count_nonzero()) for layer in model) == 160
+
+
+def test_a_pass_ranks_the_scores_together_once():
+    model = tds.double_score(Branches(nn.Linear(5, 5, bias=False) for _ in range(3)), amount=40)
+    assert entries_ranked(lambda: model([0, 1, 1, 1, 2])) == 75 + 5 * 25
+
+
+ONE_HOOK = """
+import gc, pickle, torch, torchprune_ds as tds
+from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+counts = []
+free = tds.double_score(torch.nn.Linear(3, 3))
+counts.append(len(hooks))
+first, second = (tds.double_score(torch.nn.Linear(3, 3), amount=0.5) for _ in range(2))
+counts.append(len(hooks))
+assert b"torchprune_ds" not in pickle.dumps(tds.remove(first))
+counts.append(len(hooks))
+del second
+gc.collect()
+print(counts + [len(hooks)])
+"""
+
+
+def test_optimizers_have_a_hook_only_while_a_budget_lives():
+    assert run_python("-c", ONE_HOOK) == "[0, 1, 1, 0]\n"

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 import torchprune_ds as tds
 
@@ -20,12 +20,23 @@ JOINED = [(x, x[:, :3].argmax(1)) for x in INPUTS]
 LOCAL = [(x[RANK::2], y[RANK::2]) for x, y in JOINED]
 
 
+class Conv1D(nn.Module):
+    """As in GPT-2: FSDP splits this matrix by its inputs."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(inputs, outputs))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
 def plain():
-    return nn.Sequential(nn.Linear(7, 33), nn.Tanh(), nn.Linear(33, 3))
+    return nn.Sequential(nn.Linear(7, 33), nn.Tanh(), nn.Linear(33, 11), nn.Tanh(), Conv1D(11, 3))
 
 
-def build(amount):
-    return tds.double_score(tds.init_weights(plain(), 0), amount=amount, seed=0)
+def build(amount, **options):
+    return tds.double_score(tds.init_weights(plain(), 0), amount=amount, seed=0, **options)
 
 
 def shard(model, **options):
@@ -34,7 +45,26 @@ def shard(model, **options):
     return model
 
 
+def shard_the_root(model):
+    return fully_shard(model, mesh=MESH)
+
+
+def shard_and_offload(model):
+    return shard(model, offload_policy=CPUOffloadPolicy(pin_memory=False))
+
+
+def by_hand(model, batches):
+    for x, y in batches:
+        model.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        with torch.no_grad():
+            for scores in tds.score_parameters(model):
+                scores -= 0.05 * scores.grad
+
+
 def own_loop(model, batches):
+    with torch.no_grad():
+        model(INPUTS[0])
     optimizer = torch.optim.SGD(tds.score_parameters(model), 0.05)
     for x, y in batches:
         optimizer.zero_grad()
@@ -43,8 +73,9 @@ def own_loop(model, batches):
 
 
 def with_fit(model, batches):
+    before = tds.evaluate(model, batches)
     history = tds.fit(model, batches, epochs=2, validation=batches)
-    return history.loss + history.validation_loss + history.validation_accuracy
+    return list(before) + history.loss + history.validation_loss + history.validation_accuracy
 
 
 def check(wrap, amount, train):
@@ -62,9 +93,9 @@ def check(wrap, amount, train):
     torch.testing.assert_close(tds.load_ticket(plain(), path)(INPUTS[0]), single(INPUTS[0]))
 
 
-for wrap in (nn.parallel.DistributedDataParallel, shard):
+for wrap in (nn.parallel.DistributedDataParallel, shard, shard_the_root, shard_and_offload):
     for amount in (None, 0.7):
-        for train in (own_loop, with_fit):
+        for train in (by_hand, own_loop, with_fit):
             check(wrap, amount, train)
 
 sharded = shard(build(None))
@@ -75,6 +106,32 @@ with pytest.raises(ValueError, match="before calling fully_shard"):
     tds.double_score(shard(plain()))
 with pytest.raises(TypeError, match="autocast"):
     shard(build(None), mp_policy=MixedPrecisionPolicy(torch.bfloat16))(INPUTS[0])
+
+
+def shard_each_mask(model, **options):
+    for module in model.modules():
+        if isinstance(module, tds.DoubleScorePruning):
+            fully_shard(module, mesh=MESH)
+    return shard(model, **options)
+
+
+# Float32 scores beside weights that train in bfloat16.
+for options in ({"keep_trainable": "4"}, {"train_weights": True}):
+    for amount in (None, 0.7):
+        single, sharded = (build(amount, **options).bfloat16() for _ in range(2))
+        halves = ([(x.bfloat16(), y) for x, y in batches] for batches in (JOINED, LOCAL))
+        runs = map(with_fit, (single, shard_each_mask(sharded)), halves)
+        # The losses. Rounding alone moves the accuracy of so few examples.
+        torch.testing.assert_close(*(run[2:6] for run in runs), rtol=0, atol=0.05)
+model = shard_each_mask(build(0.7), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+torch.testing.assert_close(model(INPUTS[0]), build(0.7).bfloat16()(INPUTS[0].bfloat16()))
+
+# One rank's bad batch stops them all.
+for wrap in (nn.parallel.DistributedDataParallel, shard):
+    model, (x, y) = wrap(build(None)), LOCAL[0]
+    with pytest.raises(RuntimeError, match="loss is NaN"):
+        tds.fit(model, [(x * (torch.nan if RANK else 1), y)], epochs=1)
+    torch.testing.assert_close(tds.masks(model), tds.masks(build(None)))
 
 dist.barrier()
 print("ok", flush=True)

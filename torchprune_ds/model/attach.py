@@ -55,7 +55,8 @@ def sites_sharing(site: Site) -> list[Site]:
 
 def check_changeable(site: Site) -> None:
     """FSDP and Accelerate keep their own references to the parameters."""
-    check_not_offloaded(str(site), site)
+    if any(original.is_meta for original in site.originals.values()):
+        check_not_offloaded(site.module)
     if any(map(is_sharded, site.originals.values())):
         raise RuntimeError(
             f"{site} is sharded, so its mask cannot be changed in place; "

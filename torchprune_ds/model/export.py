@@ -22,6 +22,7 @@ from .attach import (
     thaw,
 )
 from .holders import shares_weight
+from .selectors import stored_targets
 from .targets import NOTES, Model, Site, Target, derives_from, join, plain_modules, targets_of
 
 
@@ -172,8 +173,7 @@ def _masks_to_take_off(model: nn.Module) -> list[tuple[Target, Masking, Tensor]]
 
 def changeable_targets(model: nn.Module) -> list[Target]:
     """The targets, if the masks among them can be changed in place."""
-    reshard(model)
-    targets = targets_of(model)
+    targets = stored_targets(model)
     for target in targets:
         if target.site.masking is not None:
             check_changeable(target.site)

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
 
 
-class MaskedWeight(Tensor):
+class _AnyTensor(type(Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, thing: object) -> bool:
+        # Or torch.testing would refuse to compare a masked weight with a Parameter.
+        return isinstance(thing, Tensor)
+
+
+class MaskedWeight(Tensor, metaclass=_AnyTensor):
     """W ⊙ H, or a view of it. Anything that is computed from it is a plain tensor."""
 
     @classmethod
@@ -25,7 +31,7 @@ class MaskedWeight(Tensor):
                 "a masked weight is computed at each read, so writing into it would be lost; "
                 "assign to layer.weight, or call torchprune_ds.remove first"
             )
-        if any(kind is not cls for kind in types):
+        if not set(types) <= {cls, Tensor}:
             return NotImplemented
         if name in ("__reduce_ex__", "__deepcopy__"):
             return func(first.as_subclass(Tensor), *args[1:])

@@ -23,8 +23,7 @@ def choose(
     keep_trainable: Selector = None,
 ) -> tuple[list[Target], list[Target], list[Target]]:
     """Split the parameters into those to mask, those to keep trainable, and the rest."""
-    reshard(model)
-    targets, modules = targets_of(model), plain_modules(model)
+    targets, modules = stored_targets(model), plain_modules(model)
     for target in targets:
         if any(nn.parameter.is_lazy(t) for t in target.site.originals.values()):
             raise ValueError(f"{target.name} is lazy; run one forward pass to give it a shape")
@@ -83,17 +82,27 @@ def check_maskable(name: str, site: Site) -> None:
         raise ValueError(f"{name} is not a parameter; the module's own parameters are: {names}")
     for original in site.originals.values():
         check_tensor(name, original)
-    check_not_offloaded(name, site)
+    if any(original.is_meta for original in site.originals.values()):
+        check_not_offloaded(site.module)
     if getattr(site.module, "max_norm", None) is not None:
         raise ValueError(f"max_norm rewrites {name} in place; build the embedding without it")
 
 
-def check_not_offloaded(name: str, site: Site) -> None:
+def stored_targets(model: nn.Module) -> list[Target]:
+    """The targets, for a caller that is about to change them."""
+    if isinstance(model, nn.Module):
+        check_not_offloaded(model)
+        reshard(model)
+    return targets_of(model)
+
+
+def check_not_offloaded(model: nn.Module) -> None:
     """Accelerate loads such weights by their old names, and only for a call of their module."""
-    if hasattr(site.module, "_hf_hook") and any(t.is_meta for t in site.originals.values()):
-        raise ValueError(
-            f"{name} is offloaded; mask a model, or take its masks off, before offloading it"
-        )
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    if any(
+        getattr(part, "offload", False) for hook in hooks for part in getattr(hook, "hooks", [hook])
+    ):
+        raise ValueError("the model is offloaded; put masks on, or take them off, before that")
 
 
 def _is_quantised(tensor: Tensor) -> bool:

@@ -9,10 +9,9 @@ from ..masking.base import FixedMask
 from ..masking.learned import LearnedMask
 from ..model.attach import attach, check_changeable, detach, drop_marker, freeze, thaw
 from ..model.export import changeable_targets, keep_save_pretrained_right
-from ..model.selectors import check_maskable
-from ..model.targets import Model, Site, Target, targets_of
+from ..model.selectors import check_maskable, stored_targets
+from ..model.targets import Model, Site, Target
 from ..model.weights import draw
-from ..sharding import reshard
 from .file import Ticket, TicketError, dtype_name, read_ticket
 from .identity import DTYPES, distinct_tensors, has_fingerprint
 
@@ -29,8 +28,7 @@ def load_ticket(model: Model, path: PathLike) -> Model:
             The model is then unchanged.
     """
     ticket = read_ticket(path)
-    reshard(model)
-    targets = {target.name: target for target in targets_of(model)}
+    targets = {target.name: target for target in stored_targets(model)}
     for target in targets.values():
         check_changeable(target.site)
     tensors = distinct_tensors(model)
