@@ -10,7 +10,7 @@ from .interop.prune import DoubleScorePruning, refuse_second_mask
 from .masking import starts
 from .masking.base import FixedMask
 from .masking.learned import build_masks
-from .model.attach import attach, freeze, let_train
+from .model.attach import BudgetHook, attach, freeze, let_train
 from .model.export import keep_save_pretrained_right
 from .model.selectors import (
     Selector,
@@ -69,7 +69,7 @@ def double_score(
     for target, method in zip(chosen, methods, strict=True):
         method.attach(target, knows_ties=True)
     if methods[0].budget is not None:
-        methods[0].budget.follow(model)
+        BudgetHook(methods[0].budget, model)
     _settle_the_rest(model, trainable, rest, train_weights)
     return model
 

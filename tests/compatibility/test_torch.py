@@ -222,6 +222,30 @@ def test_compile_without_a_graph_break(model, backend):
     assert_equal(tds.masks(compiled), tds.masks(eager))
 
 
+def test_two_compiled_passes_through_a_checkpoint_before_one_backward(amount):
+    class Recomputing(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x
+
+    torch.compiler.reset()
+    model = tds.double_score(Recomputing(*small_mlp()), amount=amount)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.inference_mode():
+        compiled(X)
+    twice = score_gradients(model, compiled(X).sum() + compiled(X).sum())
+    torch.testing.assert_close(twice, score_gradients(model, 2 * model(X).sum()))
+
+
+def test_a_compiled_transform(model):
+    torch.compiler.reset()
+    scores = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+    gradient = torch.func.grad(lambda scores: torch.func.functional_call(model, scores, X).sum())
+    found = torch.compile(gradient, backend="aot_eager")(scores)
+    torch.testing.assert_close(list(found.values()), score_gradients(model, model(X).sum()))
+
+
 def test_compiled_attention_trains_weights_too():
     torch.compiler.reset()
     layer = nn.TransformerEncoderLayer(6, 2, 8, dropout=0)

@@ -48,13 +48,6 @@ def test_fit_follows_the_saved_start(saved_start, start):
     assert_equal(tds.score_parameters(model), tds.score_parameters(saved))
 
 
-def test_the_first_format_of_edge_popup_opens():
-    model = tds.edge_popup(torch.nn.Linear(4, 1, bias=False), 0.5)
-    state = {"original": torch.ones(1, 4), "0.scores": torch.tensor([[4.0, 1, -3, 2]])}
-    model.load_state_dict({f"parametrizations.weight.{key}": value for key, value in state.items()})
-    assert model.weight.tolist() == [[1, 0, 1, 0]]
-
-
 def test_overwriting_the_buffers_changes_no_setting():
     model = tds.edge_popup(small_mlp(), 0.5, start="dense")
     expected = copy.deepcopy(model.state_dict())

@@ -180,11 +180,15 @@ class Branches(nn.ModuleList):
         return [self[index].weight for index in order]
 
 
-@pytest.mark.parametrize("route", ["eager", "compiled"])
+@pytest.mark.parametrize("route", ["eager", "compiled", "compiled inside"])
 def test_any_layer_may_run_first_and_see_an_edit(route):
     model = tds.double_score(Branches(nn.Linear(5, 5, bias=False) for _ in range(3)), amount=40)
     torch.compiler.reset()
-    run = model if route == "eager" else torch.compile(model, fullgraph=True, backend="aot_eager")
+    options, run = {"fullgraph": True, "backend": "aot_eager"}, model
+    if route == "compiled":
+        run = torch.compile(model, **options)
+    elif route == "compiled inside":
+        model.forward = torch.compile(model.forward, **options)
     for order in ([0, 1], [2, 1], [1, 1, 0], [2], [0, 2, 1]):
         for scores in tds.score_parameters(model):
             scores.data.uniform_(0, torch.rand(()).item())

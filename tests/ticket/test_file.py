@@ -61,10 +61,14 @@ def test_a_version_1_ticket_for_a_base_model_opens(dtype):
     assert_equal(dict(tds.baked_state_dict(base)), expected)
 
 
-@pytest.mark.parametrize("amount", [None, 0.5])
-def test_a_version_1_checkpoint_opens(amount):
-    model = tds.double_score(torch.nn.Linear(6, 4), amount=amount)
-    state = safetensors.torch.load_file(FIXTURES / f"v1-checkpoint-{amount}.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("amount", [None, 0.5, "edge_popup"])
+def test_a_stored_checkpoint_opens(version, amount):
+    layer = torch.nn.Linear(6, 4)
+    model = (
+        tds.edge_popup(layer) if amount == "edge_popup" else tds.double_score(layer, amount=amount)
+    )
+    state = safetensors.torch.load_file(FIXTURES / f"v{version}-checkpoint-{amount}.safetensors")
     expected = state.pop("expected")
     model.load_state_dict(state)
     assert_equal(model.weight, expected)

@@ -162,7 +162,7 @@ class DoubleScorePruning(LearnedMask, prune.BasePruningMethod):
         return super().right_inverse(weight)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() if self.is_live else ""
+        return super().extra_repr() if self.is_live else f"amount={self.amount}"
 
     # What torch.nn.utils.prune calls.
 

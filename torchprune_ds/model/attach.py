@@ -10,9 +10,10 @@ from torch.nn.utils import parametrize, prune
 from .. import _compat
 from ..kernels.bits import masked_by
 from ..masking.base import FixedMask, Masking
+from ..patterns.budget import Budget
 from ..sharding import gathered, is_sharded
 from .holders import shares_weight
-from .parametrized import Chain, cannot_prune, give_own_class
+from .parametrized import Chain, cannot_prune, give_own_class, weight_cache
 from .selectors import check_not_offloaded
 from .targets import Site, evaluate, parameter_order
 
@@ -44,6 +45,29 @@ class Marker(_compat.NamedPruningHook):
         if (masking := site.masking) is not None:
             check_changeable(site)
             bake(sites_sharing(site), masking.mask_in_use(), untie=shares_weight(masking))
+
+
+class BudgetHook:
+    """Renews the shares before each call of a model, even one that is compiled or sharded."""
+
+    def __init__(self, budget: Budget, model: nn.Module) -> None:
+        self.__setstate__({"budget": budget, "model": model})
+        model.register_forward_pre_hook(self, prepend=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.budget: Budget = state["budget"]
+        self.model: nn.Module = state["model"]
+        self.budget.model_hook = self
+
+    def __call__(self, model: nn.Module, inputs: object) -> None:
+        if torch.compiler.is_compiling() or weight_cache() is None:
+            self.budget.begin_pass()
+        else:
+            # Any weight that is not cached yet will open a pass.
+            self.budget.end_pass()
+
+    def remove(self) -> None:
+        _compat.drop_pre_hook(self.model, self)
 
 
 def sites_sharing(site: Site) -> list[Site]:

@@ -15,14 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from .._compat import detach_weight_lists, inside_torch_func, parametrize_cache
+from .._compat import detach_weight_lists, parametrize_cache
 from ..masking.base import Masking
-from .read_only import MaskedWeight
+from .read_only import refuse_writes
 from .targets import Site
+
+# By module, name, grad mode and inference mode.
+Cache = dict[tuple[int, str, bool, bool], Tensor]
 
 
 class _ThreadState(threading.local):
-    cache: dict[tuple[int, str, bool, bool], Tensor] | None = None
+    cache: Cache | None = None
 
 
 _this_thread = _ThreadState()
@@ -37,6 +40,11 @@ def masking_once() -> Iterator[None]:
         yield
     finally:
         _this_thread.cache = outer
+
+
+def weight_cache() -> Cache | None:
+    shared = parametrize_cache()
+    return _this_thread.cache if shared is None else shared
 
 
 class Chain(parametrize.ParametrizationList):
@@ -101,12 +109,11 @@ def _parametrized_property(name: str) -> property:
         chain = module.parametrizations[name]
         if torch.compiler.is_compiling():
             return chain()
-        cache = parametrize_cache()
-        if cache is None and (cache := _this_thread.cache) is None:
+        if (cache := weight_cache()) is None:
             value = chain()
-            # A layer's forward only computes with it, and is spared the cost of the subclass.
-            if sys._getframe(1).f_code.co_name != "forward" and _is_fresh(value, chain):
-                value.__class__ = MaskedWeight
+            # A layer's own forward pass may do as it likes with the result.
+            if sys._getframe(1).f_code.co_name != "forward" and isinstance(chain[-1], Masking):
+                refuse_writes(value)
             return value
         key = id(module), name, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         if key not in cache:
@@ -117,10 +124,6 @@ def _parametrized_property(name: str) -> property:
         module.parametrizations[name].right_inverse(value)
 
     return property(read, write)
-
-
-def _is_fresh(value: Tensor, chain: nn.ModuleList) -> bool:
-    return type(value) is Tensor and isinstance(chain[-1], Masking) and not inside_torch_func()
 
 
 def cannot_prune(site: Site) -> RuntimeError:

@@ -1,49 +1,29 @@
-"""``layer.weight`` is computed at each read, so a write into it would vanish. This refuses it."""
+"""``layer.weight`` is computed at each read, so a write into it would vanish. This refuses it.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+A subclass would see more writes, but much of torch takes only tensors of the exact type.
+"""
 
-import torch
-from torch import Tensor, nn
+from typing import NoReturn
 
-HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
-
-
-class _AnyTensor(type(Tensor)):  # type: ignore[misc]
-    def __instancecheck__(cls, thing: object) -> bool:
-        # Or torch.testing would refuse to compare a masked weight with a Parameter.
-        return isinstance(thing, Tensor)
+from torch import Tensor
 
 
-class MaskedWeight(Tensor, metaclass=_AnyTensor):
-    """W ⊙ H, or a view of it. Anything that is computed from it is a plain tensor."""
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        "a masked weight is computed at each read, so writing into it would be lost; "
+        "assign to layer.weight, or call torchprune_ds.remove first"
+    )
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        first = args[0] if args else kwargs.get("tensor")
-        in_place = name.endswith("_") and not name.endswith("__") and name not in HARMLESS
-        assigns = name == "__setitem__" or func == Tensor.data.__set__  # type: ignore[attr-defined]
-        if type(first if in_place or assigns else kwargs.get("out")) is cls:
-            raise RuntimeError(
-                "a masked weight is computed at each read, so writing into it would be lost; "
-                "assign to layer.weight, or call torchprune_ds.remove first"
-            )
-        if not set(types) <= {cls, Tensor}:
-            return NotImplemented
-        if name in ("__reduce_ex__", "__deepcopy__"):
-            return func(first.as_subclass(Tensor), *args[1:])
-        result = nn.Parameter.__torch_function__(func, types, args, kwargs)
-        dense = type(result) is Tensor and result.layout == torch.strided and name != "as_subclass"
-        if dense and type(first) is cls and result.untyped_storage() is first.untyped_storage():
-            result.__class__ = cls
-        return result
 
-    def __setattr__(self, name: str, value: object) -> None:
-        # This is how nn.Parameter adopts a subclass, and a parameter has to be writable.
-        if name == "_is_param":
-            self.__class__ = nn.Parameter  # type: ignore[assignment]
-        else:
-            super().__setattr__(name, value)
+class _Attributes(dict[str, object]):
+    def __deepcopy__(self, memo: object) -> dict[str, object]:
+        return {}
+
+
+_IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
+_REFUSALS = dict.fromkeys(_IN_PLACE - {"requires_grad_", "detach_", "share_memory_"}, _refuse)
+
+
+def refuse_writes(tensor: Tensor) -> None:
+    """Hide the in-place methods, which ``nn.init`` calls. Copies and pickles have them again."""
+    tensor.__dict__ = _Attributes(_REFUSALS, __getstate__=dict)

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
 from .. import kernels
-from .._compat import drop_pre_hook, inside_torch_func
+from .._compat import inside_torch_func
 from ..sharding import is_distributed, is_sharded, split_sharded
 
 _tracker = ModuleTracker()
@@ -35,6 +35,10 @@ class Member(Protocol):
     def release(self) -> None: ...
 
 
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
 class Budget:
     """A copy has no members. Those that are copied with it join again, and bring their shares."""
 
@@ -43,7 +47,7 @@ class Budget:
         # By their place in the ranking, which breaks ties.
         self.members: dict[int, Member] = {}
         self.loaded: set[int] = set()
-        self.model_hook: _ModelHook | None = None
+        self.model_hook: Removable | None = None
         # The members that the current pass has yet to read, and the one that opened it.
         self._unread: set[int] = set()
         self._opener: int | None = None
@@ -68,40 +72,42 @@ class Budget:
             member.release()
         members = [self.members[place] for place in sorted(self.members)]
         scores = [member.scores for member in members]
-        sharded = self._is_sharded()
+        sharded = is_distributed() and any(map(is_sharded, scores))
         if not scores or any(s.is_meta for s in scores) or (sharded and not communicate):
             return
         keep, self.loaded = self.keep, set()
         counts = split_sharded(scores, keep) if sharded else kernels.split(scores, keep, False)
-        if inside_torch_func():
-            # A transform lets nothing from outside it be written to.
-            for member, count in zip(members, counts.unbind(), strict=True):
-                member.keep = torch.func.debug_unwrap(count.clone())
-        else:
-            for member, count in zip(members, counts.unbind(), strict=True):
-                member.keep.copy_(count)
+        transformed, compiled = inside_torch_func(), torch.compiler.is_compiling()
+        for member, count in zip(members, counts.unbind(), strict=True):
+            # A transform cannot write to a tensor from outside, and a graph may need the old one.
+            if transformed or (compiled and torch.is_grad_enabled()):
+                share = count.to(member.keep.device, copy=True)
+                member.keep = _uncompiled(torch.func.debug_unwrap)(share) if transformed else share
+            else:
+                (member.keep if compiled else member.keep.data).copy_(count)
+
+    def begin_pass(self, communicate: bool = True) -> None:
+        self.renew(communicate)
+        if not torch.compiler.is_compiling():
+            self._unread, self._opener = set(self.members), None
 
     def before_read(self, place: int) -> bool:
-        """Renew the shares and return True if this read opens a pass over the members.
+        """Whether this read opens a pass over the members, which begins with renewed shares.
 
         Any member can open one. It ends when it has read them all or comes round to that member,
         and at anything after which the scores may change: see the callers of `end_pass`.
         """
         if torch.compiler.is_compiling() or _tracker.is_bw:
             return False
-        opens = not self._unread or place == self._opener
-        if opens:
-            self.renew(communicate=False)
-            self._unread, self._opener = set(self.members), place
+        if not self._unread or place == self._opener:
+            self.begin_pass(communicate=False)
+        opens = self._opener is None
+        self._opener = place if opens else self._opener
         self._unread.discard(place)
         return opens
 
     def end_pass(self, _grad: Tensor | None = None) -> None:
         self._unread = set()
-
-    def follow(self, model: nn.Module) -> None:
-        """Begin each call of `model` with the right shares, even if it is compiled or sharded."""
-        model.register_forward_pre_hook(_ModelHook(self, model), prepend=True)
 
     def leave(self, place: int) -> None:
         del self.members[place]
@@ -110,26 +116,7 @@ class Budget:
         if not self.members:
             self._unsubscribe()
             if self.model_hook is not None:
-                drop_pre_hook(self.model_hook.model, self.model_hook)
-
-    def _is_sharded(self) -> bool:
-        return is_distributed() and any(is_sharded(m.scores) for m in self.members.values())
-
-
-class _ModelHook:
-    def __init__(self, budget: Budget, model: nn.Module) -> None:
-        self.__setstate__({"budget": budget, "model": model})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.budget: Budget = state["budget"]
-        self.model: nn.Module = state["model"]
-        self.budget.model_hook = self
-
-    def __call__(self, model: nn.Module, inputs: object) -> None:
-        # Eagerly the first read does it, so that a call with cached weights costs nothing.
-        if torch.compiler.is_compiling() or self.budget._is_sharded():
-            self.budget.renew()
-        self.budget.end_pass()
+                self.model_hook.remove()
 
 
 # Compiled or sharded layers that run outside their model can be renewed only after optimizer steps.
