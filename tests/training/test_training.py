@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import torchprune_ds as tds
 from torchprune_ds.experiments import TensorBatches, load_images, mlp
+from torchprune_ds.experiments.batch_norm import recompute_batch_norm
 from torchprune_ds.experiments.data import tuning_splits
-from torchprune_ds.training.evaluation import recompute_batch_norm
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .. import methods
 from ..scoring import apply_masks
 from ..training.batches import LossFn
-from ..training.evaluation import recompute_batch_norm
 from ..training.loop import fit
+from .batch_norm import recompute_batch_norm
 
 METHODS: dict[str, Callable[..., Mapping[str, Tensor]]] = {
     "double_score": methods.double_score,

@@ -15,14 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import inside_torch_func
-from . import portable, threads
+from . import portable, threads  # noqa: F401 (it has to see any fork)
 from .bits import in_bit_order, row_bytes
-from .contract import Kernels
+from .contract import Count, Kernels
 
 NAMES = ("auto", "portable", "triton")
 _PLAIN = Tensor, nn.Parameter
 _choice = "auto"
-threads.watch_for_forks()
 
 
 @contextlib.contextmanager
@@ -74,11 +73,7 @@ def _needs_dispatcher(*tensors: Tensor | None) -> bool:
 
 
 def select(
-    scores: Tensor,
-    competitors: Tensor | None,
-    keep: Tensor | int,
-    signed: bool,
-    channels_last: bool,
+    scores: Tensor, competitors: Tensor | None, keep: Count, signed: bool, channels_last: bool
 ) -> Tensor:
     if not _needs_dispatcher(scores, competitors):
         return implementation(scores).select(scores, competitors, keep, signed, channels_last)

@@ -14,6 +14,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+# As a tensor, a count need not be read from its device, and recompiles nothing when it changes.
+Count = Tensor | int
+
 NOT_FINITE = "scores must be finite, but one is NaN or infinite; check the loss and learning rate"
 # Added to every variance, so that none decays to zero or into the slow denormal range.
 VARIANCE_FLOOR = 1e-30
@@ -46,7 +49,7 @@ class Kernels(Protocol):
         self,
         scores: Tensor,
         competitors: Tensor | None,
-        keep: Tensor | int,
+        keep: Count,
         signed: bool,
         channels_last: bool,
     ) -> Tensor:

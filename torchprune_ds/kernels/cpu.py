@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import portable
 from .bits import has_channels_last, in_bit_order, in_layout_of, row_bytes
-from .contract import NOT_FINITE, VARIANCE_FLOOR, Damping, ScoreStep
+from .contract import NOT_FINITE, VARIANCE_FLOOR, Count, Damping, ScoreStep
 from .loops import Array, masking, ranking, update
 from .loops.scanning import KEPT
 from .loops.simd import CACHE_LINE
@@ -48,11 +48,7 @@ def _empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def select(
-    scores: Tensor,
-    competitors: Tensor | None,
-    keep: Tensor | int,
-    signed: bool,
-    channels_last: bool,
+    scores: Tensor, competitors: Tensor | None, keep: Count, signed: bool, channels_last: bool
 ) -> Tensor:
     if scores.dtype is not torch.float32:
         return portable.select(scores, competitors, keep, signed, channels_last)

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._compat import assert_on_device
 from . import portable
 from .bits import in_bit_order, in_layout_of, pack_selection, row_bytes, unpack_bits
-from .contract import NOT_FINITE
+from .contract import NOT_FINITE, Count
 
 BLOCK = 4096
 DIGITS = 4
@@ -191,18 +191,14 @@ def _block_counts(scores: Tensor, keep: Tensor, histograms: Tensor, signed: bool
     return counts
 
 
-def _on_device(keep: Tensor | int, scores: Tensor) -> Tensor:
+def _on_device(keep: Count, scores: Tensor) -> Tensor:
     if isinstance(keep, Tensor):
         return keep.to(scores.device)
     return scores.new_full((), keep, dtype=torch.int64)
 
 
 def select(
-    scores: Tensor,
-    competitors: Tensor | None,
-    keep: Tensor | int,
-    signed: bool,
-    channels_last: bool,
+    scores: Tensor, competitors: Tensor | None, keep: Count, signed: bool, channels_last: bool
 ) -> Tensor:
     if scores.dtype is not torch.float32:
         return portable.select(scores, competitors, keep, signed, channels_last)

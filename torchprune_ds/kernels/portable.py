@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._compat import assert_on_device
 from .bits import in_bit_order, masked_by, pack_selection, unpack_bits, with_signs
-from .contract import NOT_FINITE, VARIANCE_FLOOR, Damping, ScoreStep
+from .contract import NOT_FINITE, VARIANCE_FLOOR, Count, Damping, ScoreStep
 
 DIGIT_BITS = 16
 BINS = 1 << DIGIT_BITS
@@ -32,8 +32,8 @@ def _keys(scores: Tensor, signed: bool) -> Tensor:
 
 
 def _threshold(
-    tensors: Sequence[Tensor], keep: Tensor | int, signed: bool, total: Total = _unsharded
-) -> tuple[Tensor, Tensor | int]:
+    tensors: Sequence[Tensor], keep: Count, signed: bool, total: Total = _unsharded
+) -> tuple[Tensor, Count]:
     """The key of the `keep`-th largest score, and how many scores equal to it are kept."""
     device, width = tensors[0].device, 8 * tensors[0].element_size()
     for scores in tensors:
@@ -57,11 +57,7 @@ def _threshold(
 
 
 def select(
-    scores: Tensor,
-    competitors: Tensor | None,
-    keep: Tensor | int,
-    signed: bool,
-    channels_last: bool,
+    scores: Tensor, competitors: Tensor | None, keep: Count, signed: bool, channels_last: bool
 ) -> Tensor:
     tensors = [scores] if competitors is None else [scores, competitors]
     threshold, ties = _threshold(tensors, keep, signed)
@@ -81,7 +77,7 @@ def split(scores: Sequence[Tensor], keep: int, signed: bool, total: Total = _uns
     return with_ties(above, tied, ties)
 
 
-def with_ties(above: Tensor, tied: Tensor, ties: Tensor | int) -> Tensor:
+def with_ties(above: Tensor, tied: Tensor, ties: Count) -> Tensor:
     """Add to each count in `above` its share of `ties`, first come, first served."""
     return above + torch.minimum(tied, (ties - (tied.cumsum(0) - tied)).clamp(min=0))
 

@@ -17,13 +17,10 @@ OPENMP = {
     for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 }
 _usable = all(OPENMP.values())
+if hasattr(os, "register_at_fork"):
+    # A forked child inherits no threads, and OpenMP would wait for them.
+    os.register_at_fork(after_in_child=lambda: globals().update(_usable=False))
 
 
 def threads_for(size: int) -> int:
     return torch.get_num_threads() if size >= THREADED and _usable else 1
-
-
-def watch_for_forks() -> None:
-    """A forked child inherits no threads, and OpenMP would wait for them."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: globals().update(_usable=False))

@@ -10,6 +10,7 @@ from ..model.selectors import Selector
 from ..patterns.amounts import Amount
 from ..patterns.selection import global_top_k_masks
 from ..training.batches import LossFn, Objective
+from .counts import total_kept
 from .shared import (
     Batches,
     Masks,
@@ -17,7 +18,6 @@ from .shared import (
     gradients,
     mean_gradients,
     sample,
-    total_kept,
     working_copy,
 )
 

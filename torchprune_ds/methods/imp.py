@@ -13,7 +13,8 @@ from ..patterns.amounts import Amount
 from ..scoring import apply_masks
 from ..training.batches import LossFn
 from ..training.loop import Hook, State, fit
-from .shared import Batches, Found, sizes_of, top_survivors, total_kept, working_copy
+from .counts import sizes_of, total_kept
+from .shared import Batches, Found, top_survivors, working_copy
 
 
 class _Snapshot(Hook):

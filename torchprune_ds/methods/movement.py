@@ -16,7 +16,8 @@ from ..patterns.entries import SIGNED_ENTRIES
 from ..patterns.selection import selected
 from ..training.batches import LossFn
 from ..training.loop import Hook, State, fit
-from .shared import Batches, Found, even_budgets, working_copy
+from .counts import even_budgets
+from .shared import Batches, Found, working_copy
 
 
 class _Moving(Masking):

@@ -9,7 +9,8 @@ from ..model.selectors import Selector
 from ..patterns.amounts import Amount
 from ..training.batches import LossFn
 from ..training.loop import fit
-from .shared import Batches, Found, even_budgets, sizes_of, working_copy
+from .counts import even_budgets, sizes_of
+from .shared import Batches, Found, working_copy
 
 
 def edge_popup(

@@ -7,11 +7,12 @@ from torch import nn
 from ..masking.starts import generator_for
 from ..model.selectors import Selector
 from ..optim.schedules import cosine_decay
-from ..patterns.amounts import Amount, check_fraction, check_positive, layer_budgets
+from ..patterns.amounts import Amount, check_positive
 from ..patterns.selection import top_k_mask
 from ..training.batches import LossFn
 from ..training.loop import Hook, State, fit
-from .shared import Batches, Found, Rewirable, among, sizes_of, total_kept, working_copy
+from .counts import check_fraction, layer_budgets, sizes_of, total_kept
+from .shared import Batches, Found, Rewirable, among, working_copy
 
 
 class _Rig(Hook):

@@ -7,11 +7,12 @@ from torch import nn
 
 from ..masking.starts import generator_for
 from ..model.selectors import Selector
-from ..patterns.amounts import Amount, check_fraction, layer_budgets
+from ..patterns.amounts import Amount
 from ..patterns.selection import top_k_mask
 from ..training.batches import LossFn
 from ..training.loop import Hook, State, fit
-from .shared import Batches, Found, Rewirable, among, noise_like, sizes_of, total_kept, working_copy
+from .counts import check_fraction, layer_budgets, sizes_of, total_kept
+from .shared import Batches, Found, Rewirable, among, noise_like, working_copy
 
 
 class _Evolve(Hook):

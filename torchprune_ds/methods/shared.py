@@ -13,7 +13,6 @@ from ..model.attach import attach
 from ..model.export import masks as masks_of
 from ..model.selectors import Selector, choose
 from ..model.targets import Target, targets_of
-from ..patterns.amounts import Amount, kept_count, layer_budgets
 from ..patterns.selection import global_top_k_masks, top_k_mask
 from ..scoring import apply_masks
 from ..training.batches import Objective, batch_size
@@ -46,19 +45,6 @@ def working_copy(
     names = {target.name for target in choose(model, include, exclude)[0]}
     twin = copy.deepcopy(model)
     return twin, [target for target in targets_of(twin) if target.name in names]
-
-
-def sizes_of(targets: list[Target]) -> dict[str, int]:
-    return {target.name: target.site.weight.numel() for target in targets}
-
-
-def total_kept(targets: list[Target], amount: Amount) -> int:
-    return kept_count(amount, sum(sizes_of(targets).values()))
-
-
-def even_budgets(targets: list[Target], amount: Amount) -> dict[str, int]:
-    """The same density in every tensor, rounded so that the total is exact."""
-    return layer_budgets(sizes_of(targets), sizes_of(targets), total_kept(targets, amount))
 
 
 def noise_like(tensor: Tensor, generator: torch.Generator | None) -> Tensor:

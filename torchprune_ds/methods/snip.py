@@ -7,7 +7,8 @@ from ..model.selectors import Selector
 from ..patterns.amounts import Amount
 from ..patterns.selection import global_top_k_masks
 from ..training.batches import LossFn, Objective
-from .shared import Batches, Masks, attach_probes, mean_gradients, sample, total_kept, working_copy
+from .counts import total_kept
+from .shared import Batches, Masks, attach_probes, mean_gradients, sample, working_copy
 
 
 @torch.enable_grad()

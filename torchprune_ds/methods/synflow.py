@@ -7,15 +7,14 @@ from ..devices import float64_device
 from ..model.selectors import Selector
 from ..patterns.amounts import Amount, check_positive
 from ..training.batches import LossFn, Objective, map_tensors, prediction_of
+from .counts import sizes_of, total_kept
 from .shared import (
     Batches,
     Masks,
     attach_probes,
     gradients,
     sample,
-    sizes_of,
     top_survivors,
-    total_kept,
     working_copy,
 )
 

@@ -7,7 +7,8 @@ from ..model.selectors import Selector
 from ..patterns.amounts import Amount
 from ..patterns.selection import global_top_k_masks, top_k_mask
 from ..training.batches import LossFn
-from .shared import Batches, Masks, even_budgets, noise_like, total_kept, working_copy
+from .counts import even_budgets, total_kept
+from .shared import Batches, Masks, noise_like, working_copy
 
 
 def random(

@@ -57,7 +57,7 @@ class BudgetHook:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.budget: Budget = state["budget"]
         self.model: nn.Module = state["model"]
-        self.budget.model_hook = self
+        self.budget.closers.append(lambda: _compat.drop_pre_hook(self.model, self))
 
     def __call__(self, model: nn.Module, inputs: object) -> None:
         if torch.compiler.is_compiling() or weight_cache() is None:
@@ -65,9 +65,6 @@ class BudgetHook:
         else:
             # Any weight that is not cached yet will open a pass.
             self.budget.end_pass()
-
-    def remove(self) -> None:
-        _compat.drop_pre_hook(self.model, self)
 
 
 def sites_sharing(site: Site) -> list[Site]:

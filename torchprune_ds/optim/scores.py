@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,19 +35,13 @@ def score_lr(steps: int, low: bool = False) -> float:
     return (LOW_BASE_RATE if low else BASE_RATE) / math.sqrt(steps)
 
 
-@dataclass
-class _Layer:
+class _Layer(NamedTuple):
     """What the update of one tensor of scores needs to know about its layer."""
 
     axes: Axes
     # Both, or neither if the gradient is not damped.
     weight: Tensor | None = None
     damper: Damper | None = None
-
-
-def _splits_rows(scores: Tensor, axes: Axes) -> bool:
-    """Whether ranks hold different inputs of one output. Each then updates the whole tensor."""
-    return is_sharded(scores) and axes.input == 0
 
 
 def _layer(mask: LearnedMask, site: Site | None, damped: bool) -> _Layer:
@@ -108,7 +102,8 @@ class ScoreOptimizer(torch.optim.Optimizer):
 
     def _update(self, parameter: nn.Parameter, grad: Tensor, group: dict[str, float]) -> None:
         state, layer = self.state[parameter], self.layers[parameter]
-        whole = _splits_rows(parameter, layer.axes)
+        # Where ranks hold different inputs of one output, each updates the whole tensor.
+        whole = layer.axes.input == 0 and is_sharded(parameter)
         fetch, by_output = gathered if whole else local, layer.axes.by_output
         stored = fetch(parameter)
         scores = by_output(stored)

@@ -35,10 +35,6 @@ class Member(Protocol):
     def release(self) -> None: ...
 
 
-class Removable(Protocol):
-    def remove(self) -> None: ...
-
-
 class Budget:
     """A copy has no members. Those that are copied with it join again, and bring their shares."""
 
@@ -47,11 +43,11 @@ class Budget:
         # By their place in the ranking, which breaks ties.
         self.members: dict[int, Member] = {}
         self.loaded: set[int] = set()
-        self.model_hook: Removable | None = None
         # The members that the current pass has yet to read, and the one that opened it.
         self._unread: set[int] = set()
         self._opener: int | None = None
-        self._unsubscribe = _subscribe(self)
+        # Each takes off a hook, once the last member has left.
+        self.closers = [_subscribe(self)]
 
     def __reduce__(self) -> tuple[type, tuple[int, int]]:
         return Budget, (self.keep, len(self.members))
@@ -113,10 +109,8 @@ class Budget:
         del self.members[place]
         self._unread.discard(place)
         self.loaded.discard(place)
-        if not self.members:
-            self._unsubscribe()
-            if self.model_hook is not None:
-                self.model_hook.remove()
+        for close in () if self.members else self.closers:
+            close()
 
 
 # Compiled or sharded layers that run outside their model can be renewed only after optimizer steps.

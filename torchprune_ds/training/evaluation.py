@@ -1,7 +1,6 @@
 """Loss and accuracy over many batches."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from .._compat import unwrap
 from ..model.parametrized import masking_once
-from ..optim.scores import BatchNorm
 from ..sharding import Ranks, reshard
 from .batches import LossFn, Objective, Outcome
 
@@ -83,21 +81,3 @@ def evaluate(model: nn.Module, batches: Iterable[Any], loss_fn: LossFn | None = 
             tally.add(objective(batch))
     reshard(model)
     return tally.result()
-
-
-def recompute_batch_norm(model: nn.Module, batches: Iterable[Any], limit: int = 100) -> None:
-    """Set BatchNorm statistics to their averages over `limit` batches, under the current masks."""
-    norms = [m for m in model.modules() if isinstance(m, BatchNorm) and m.track_running_stats]
-    if not norms:
-        return
-    momenta = {norm: norm.momentum for norm in norms}
-    objective = Objective(model, None)
-    with in_mode(model, training=False), torch.no_grad(), masking_once():
-        for norm in norms:
-            norm.train().reset_running_stats()
-            norm.momentum = None
-        for batch in itertools.islice(batches, limit):
-            args, kwargs, _ = objective.split(batch)
-            model(*args, **kwargs)
-    for norm, momentum in momenta.items():
-        norm.momentum = momentum
