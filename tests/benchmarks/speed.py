@@ -1,4 +1,4 @@
-"""Every timing in docs/speed.md: python tests/benchmarks/speed.py [SECTION ...] [--device cuda]"""
+"""Timings for docs/speed.md: python tests/benchmarks/speed.py [SECTION ...] [--device cuda]"""
 
 import argparse
 import copy
@@ -11,10 +11,10 @@ from pathlib import Path
 
 import rivals
 import torch
-from timing import InFit, burst, duration, in_rounds, interleave, ratio, seconds, show, stepper
+from timing import duration, interleave, ratio, seconds, show, stepper
 from torch import nn
 from torch.nn.utils import prune
-from workloads import GPU_WORKLOADS, LATE, VARIANTS, WORKLOADS, workload
+from workloads import GPU_WORKLOADS, WORKLOADS, workload
 
 import torchprune_ds as tds
 from torchprune_ds import kernels
@@ -29,36 +29,16 @@ RIVALS = {
 }
 
 
-def early_and_late(calls, between):
-    early = yield from in_rounds(calls, ROUNDS)
-    if not between:
-        return {"early": early}
-    for call in calls.values():
-        yield from burst(call, between)
-    return {"early": early, "late": (yield from in_rounds(calls, ROUNDS))}
-
-
-def steps(device):
-    """Training steps in a user's own loop, and in fit, in dense steps."""
-    own, against = [], []
+def others(device):
+    """Training steps with masks that are written in plain torch."""
+    rows = []
     for name in WORKLOADS | (GPU_WORKLOADS if device == "cuda" else {}):
         fresh, batches = workload(name, device)
-        for fused in (True, False) if name.startswith("mlp") else (True,):
-            label = "fused Adam" if fused else "Adam"
-            calls = {
-                key: stepper(attach(fresh()), batches, fused) for key, attach in VARIANTS.items()
-            }
-            calls["fit"] = InFit(tds.double_score(fresh()), batches)
-            stages = calls["fit"].host(early_and_late(calls, fused and LATE.get(name, 60)))
-            for stage, times in stages.items():
-                ratios = [ratio(times, key, "dense") for key in list(calls)[1:]]
-                own.append([name, label, stage, duration(times["dense"]), *ratios])
         calls = {key: stepper(attach(fresh()), batches) for key, attach in RIVALS.items()}
         calls["double_score"] = stepper(tds.double_score(fresh()), batches)
         times = interleave(calls)
-        against.append([name, *(ratio(times, key, "double_score") for key in RIVALS)])
-    show("Dense steps a step", ["model", "optimizer", "stage", *VARIANTS, "fit"], own)
-    show("Rivals, in double_score steps, all under fused Adam", ["model", *RIVALS], against)
+        rows.append([name, *(ratio(times, key, "double_score") for key in RIVALS)])
+    show("Rivals, in double_score steps, all under fused Adam", ["model", *RIVALS], rows)
 
 
 def interfaces(device):
@@ -165,7 +145,7 @@ def generation(device):
 
 
 def scaling(device):
-    """Masking one tensor whose scores drift or jump, with competitors that have to be read."""
+    """Masking one tensor whose scores drift or jump."""
     kinds = {
         "smooth": lambda t: t.uniform_(),
         "heavy-tailed": lambda t: t.cauchy_(),
@@ -287,7 +267,7 @@ def startup(device):
 
 
 SECTIONS = {
-    f.__name__: f for f in (steps, interfaces, scaling, sparse, memory, operations, startup)
+    f.__name__: f for f in (others, interfaces, scaling, sparse, memory, operations, startup)
 }
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The step table against other checkouts: python tests/benchmarks/versus.py CHECKOUT ...
+"""The step table in docs/speed.md: python tests/benchmarks/steps.py [OTHER_CHECKOUT ...]
 
 Every model runs in a process of its own, as a user's would, and the processes take turns.
 """
@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 
 import torch
+from timing import duration, now, ratio, show
 from torch import nn
-from workloads import LATE, VARIANTS, WORKLOADS, workload
+from workloads import GPU_WORKLOADS, LATE, VARIANTS, WORKLOADS, workload
 
 import torchprune_ds as tds
 
@@ -24,15 +25,15 @@ PERIOD = 16
 def serve(name, variant, fused):
     """Take as many steps as each line of input says, and print the seconds that one took."""
     torch.set_flush_denormal(True)
-    fresh, batches = workload(name)
+    fresh, batches = workload(name, ARGS.device)
     stream = itertools.cycle(batches)
 
     def requested():
         for line in sys.stdin:
             yield next(stream)
-            started = time.perf_counter()
+            started = now()
             yield from itertools.islice(stream, int(line))
-            print((time.perf_counter() - started) / int(line), flush=True)
+            print((now() - started) / int(line), flush=True)
 
     if variant == "fit":
         tds.fit(tds.double_score(fresh()), requested(), epochs=1, progress=False)
@@ -48,7 +49,7 @@ def serve(name, variant, fused):
 
 def start(checkout, *arguments):
     return subprocess.Popen(
-        [sys.executable, __file__, "--serve", *map(str, arguments)],
+        [sys.executable, __file__, *sys.argv[1:], "--serve", *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": str(checkout)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -64,8 +65,6 @@ def run(worker, steps):
 
 
 def compare(checkouts, names, variants, rounds, late):
-    from timing import duration, ratio, show
-
     rows = []
     for name in names:
         for fused in (True, False) if name.startswith("mlp") and late else (True,):
@@ -94,14 +93,17 @@ def compare(checkouts, names, variants, rounds, late):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", nargs="*", type=Path)
-    parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--models", nargs="+", default=WORKLOADS, choices=WORKLOADS | GPU_WORKLOADS)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--kernels", default="auto")
     parser.add_argument("--variants", nargs="+", default=[*list(VARIANTS)[1:], "fit"])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--quick", action="store_true", help="fused Adam and early steps only")
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.serve:
-        serve(*args.serve)
+    ARGS = parser.parse_args()
+    if ARGS.serve:
+        with tds.use_kernels(ARGS.kernels):
+            serve(*ARGS.serve)
     else:
-        checkouts = [*args.checkouts, Path(__file__).resolve().parents[2]]
-        compare(checkouts, args.models, args.variants, args.rounds, not args.quick)
+        checkouts = [*ARGS.checkouts, Path(__file__).resolve().parents[2]]
+        compare(checkouts, ARGS.models, ARGS.variants, ARGS.rounds, not ARGS.quick)
