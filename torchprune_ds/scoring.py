@@ -67,7 +67,7 @@ def double_score(
     weights, each = [target.site.weight for target in chosen], _starts_of(chosen, start)
     methods = build_masks(DoubleScorePruning, weights, each, amount, seed, None, train_weights)
     for target, method in zip(chosen, methods, strict=True):
-        method.attach(target, knows_ties=True)
+        method.attach(target, from_model=True)
     if methods[0].budget is not None:
         BudgetHook(methods[0].budget, model)
     _settle_the_rest(model, trainable, rest, train_weights)
@@ -105,7 +105,7 @@ def edge_popup(
         for target, own in zip(chosen, _starts_of(chosen, start), strict=True)
     ]
     for target, method in zip(chosen, methods, strict=True):
-        method.attach(target, knows_ties=True)
+        method.attach(target, from_model=True)
     _settle_the_rest(model, trainable, rest, train_weights)
     return model
 
@@ -155,7 +155,7 @@ def global_unstructured(
     weights, each = [t.site.weight for t in targets], _starts_of(targets, options.pop("start"))
     methods = build_masks(pruning_method, weights, each, importance=importance, **options)
     for target, method in zip(targets, methods, strict=True):
-        method.attach(target, knows_ties=False)
+        method.attach(target, from_model=False)
 
 
 def apply_masks(model: Model, masks: Mapping[str, Tensor], *, train_weights: bool = False) -> Model:

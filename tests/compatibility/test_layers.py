@@ -178,8 +178,18 @@ def test_gpt2_masks_conv1d_skips_its_tied_head_and_generates():
     )
 
 
-def test_save_pretrained_reloads_with_the_masked_logits(tmp_path):
-    model, tokens = tds.double_score(tiny_gpt2()), torch.tensor([[3, 4]])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda model, _: tds.double_score(model),
+        lambda model, _: tds.to_prune(tds.double_score(model)),
+        lambda _, layer: tds.global_unstructured([(layer, "weight")], amount=0.5),
+        lambda _, layer: tds.DoubleScorePruning.apply(layer, "weight"),
+    ],
+)
+def test_save_pretrained_reloads_with_the_masked_logits(mask, tmp_path):
+    model, tokens = tiny_gpt2(), torch.tensor([[3, 4]])
+    mask(model, model.transformer.h[0].mlp.c_fc)
     model.save_pretrained(tmp_path / "live")
     model.save_pretrained(tmp_path / "baked", state_dict=tds.baked_state_dict(model))
     model.save_pretrained(tmp_path / "given", state_dict=model.state_dict())

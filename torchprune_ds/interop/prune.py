@@ -16,7 +16,8 @@ from ..masking.base import ALREADY_MASKED, FixedMask, Masking
 from ..masking.learned import LearnedMask, order_by
 from ..masking.straight_through import is_straight_through
 from ..model.attach import attach
-from ..model.holders import StaleOptimizerCheck
+from ..model.export import guard_save_pretrained
+from ..model.holders import StaleOptimizerCheck, pretrained_models_around
 from ..model.parametrized import own_class
 from ..model.selectors import check_tensor, targets_at
 from ..model.targets import Site, Target
@@ -144,12 +145,15 @@ class DoubleScorePruning(LearnedMask, prune.BasePruningMethod):
                 order_by([method], [importance_scores])
         elif options or importance_scores is not None:
             raise ValueError(f"{target.name} is tied to a masked tensor, and takes no options")
-        method.attach(target, knows_ties=False)
+        method.attach(target, from_model=False)
         return method
 
-    def attach(self, target: Target, knows_ties: bool) -> None:
-        attach(target.sites, self, are_all=knows_ties)
+    def attach(self, target: Target, from_model: bool) -> None:
+        """Unless `target` was read `from_model`, its ties and the model around it are unknown."""
+        attach(target.sites, self, are_all=from_model)
         _method_by_weight_id[id(target.site.weight)] = self
+        for model in () if from_model else pretrained_models_around(target.site.module):
+            guard_save_pretrained(model)
         drop_pre_hook(self, self.unattached)
         self.unattached = None
 

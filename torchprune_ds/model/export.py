@@ -150,6 +150,7 @@ def to_prune(model: Model) -> Model:
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention) and module.out_proj in pruned:
             module.register_forward_pre_hook(_refresh_out_proj)
+    keep_save_pretrained_right(model)
     return model
 
 
@@ -195,12 +196,16 @@ def keep_save_pretrained_right(model: nn.Module) -> None:
     """Hugging Face would reload a live state dict as a model with freshly random weights."""
     for module in plain_modules(model).values():
         if derives_from(module, "PreTrainedModel") and prune.is_pruned(module):
-            vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
+            guard_save_pretrained(module)
+
+
+def guard_save_pretrained(model: nn.Module) -> None:
+    vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
 
 
 def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
     """Write the baked weights for ``from_pretrained``, and the live state for resuming."""
     state_dict = model.state_dict() if state_dict is None else state_dict
-    if any(".parametrizations." in key for key in state_dict):
+    if any(".parametrizations." in key or key.endswith("_orig") for key in state_dict):
         state_dict = baked_state_dict(model) | state_dict
     return type(model).save_pretrained(model, *args, state_dict=state_dict, **kwargs)

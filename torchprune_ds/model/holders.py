@@ -1,10 +1,11 @@
-"""Who else holds a masked weight: a tied module, or an optimizer that is older than the mask.
+"""Who else holds a masked weight: a tied module, a model around it, or an older optimizer.
 
 A tensor does not know its holders, so each question takes one look through the live objects. It
 is asked only where nothing cheaper can answer, and one look answers it for every mask.
 """
 
 import gc
+import sys
 import warnings
 import weakref
 from collections import defaultdict
@@ -17,6 +18,8 @@ from torch.nn.utils import parametrize
 from ..masking.base import Masking
 
 Kind = TypeVar("Kind")
+_models_around: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]]"
+_models_around = weakref.WeakKeyDictionary()
 
 
 def _alive(kind: type[Kind]) -> list[Kind]:
@@ -38,6 +41,17 @@ def shares_weight(masking: Masking) -> bool:
                 if mask is not None:
                     mask.shares_weight = len(masks) > 1
     return bool(masking.shares_weight)
+
+
+def pretrained_models_around(module: nn.Module) -> list[nn.Module]:
+    """The Hugging Face models that contain `module`."""
+    if (library := sys.modules.get("transformers.modeling_utils")) and module not in _models_around:
+        modules = list(filter(vars, _alive(nn.Module)))
+        _models_around.update({other: weakref.WeakSet() for other in modules})
+        for model in (other for other in modules if isinstance(other, library.PreTrainedModel)):
+            for inner in model.modules():
+                _models_around[inner].add(model)
+    return list(_models_around.get(module, ()))
 
 
 class StaleOptimizerCheck:
