@@ -41,11 +41,8 @@ def test_the_default_device_does_not_matter(job, tmp_path):
     model = small_cnn()
     twin = copy.deepcopy(model)
     JOBS[job](twin, tmp_path / "ticket")
-    torch.set_default_device("meta")
-    try:
+    with torch.device("meta"):
         JOBS[job](model, tmp_path / "ticket")
-    finally:
-        torch.set_default_device(None)
     assert_equal(model.state_dict(), twin.state_dict())
 
 

@@ -15,7 +15,7 @@ from torchprune_ds import sharding
 
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
 mesh = dist.init_device_mesh("cpu", (2,))
-with FakeTensorMode():
+with FakeTensorMode(), mock.patch.object(dist, "all_reduce"):
     scores = DTensor.from_local(torch.ones(2, 3), mesh, [Shard(0)])
     with mock.patch.object(type(mesh), "device_type", property(lambda _: "meta"), create=True):
         print(sharding.sum_over_shards(scores, torch.ones(9, 3)).device)
