@@ -62,6 +62,68 @@ def test_split_folders_and_camera_rotation(tmp_path):
         load_images(str(tmp_path))
 
 
+def fill(root, folders):
+    """Five images in each folder, whose grey level is ten times its place in the list."""
+    for level, folder in enumerate(folders.split(), 1):
+        for index in range(5):
+            save(root, f"{folder}/{index}.png", grey(10 * level))
+
+
+def levels(split):
+    return sorted(set(zip(split.labels.tolist(), split.pixels[:, 0, 0, 0].tolist(), strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "test"),
+    [
+        ("Training/a Training/b Testing/a Testing/b", "a b", [(0, 30), (1, 40)]),
+        ("seg_train/a seg_train/b seg_test/b seg_pred", "a b", [(1, 30)]),
+        ("train/a train/b val/a test", "a b", [(0, 30)]),
+        ("train/a train/b val/a test/images", "a b", [(0, 30)]),
+        ("train/a train/b test/a val/b", "a b", [(0, 30)]),
+        ("train/a train/b test", "a b", [(0, 10), (1, 20)]),
+        ("bus car train", "bus car train", [(0, 10), (1, 20), (2, 30)]),
+    ],
+)
+def test_splits_are_told_from_classes(tmp_path, folders, classes, test):
+    fill(tmp_path, folders)
+    data = load_images(str(tmp_path), size=8)
+    assert data.classes == classes.split() and levels(data.test) == test
+    assert levels(data.train) == [(label, 10 * label + 10) for label in range(len(data.classes))]
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("Training Testing", "named as splits"),
+        ("bus train/steam train/diesel", "or a class beside bus"),
+        ("train/a train/b train_2/a train_2/b test/a", "beside train_2"),
+        ("train/a train/b test/c test/d", "class 'c'"),
+    ],
+)
+def test_an_ambiguous_layout_is_refused(tmp_path, folders, message):
+    fill(tmp_path, folders)
+    with pytest.raises(ValueError, match=message):
+        load_images(str(tmp_path))
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    fill(tmp_path, "images/a images/b elsewhere")
+    for name, target in {"more": "elsewhere", "again": "elsewhere", "up": "images"}.items():
+        (tmp_path / "images/b" / name).symlink_to(tmp_path / target)
+    data = load_images(str(tmp_path / "images"), size=8)
+    assert torch.cat([data.train.labels, data.test.labels]).bincount().tolist() == [5, 10]
+
+
+@pytest.mark.parametrize("depth", [8, 12, 16])
+def test_fewer_bits_in_a_deep_file_stay_visible_and_in_proportion(tmp_path, depth):
+    for name, level in {"bright": 200, "dark": 7}.items():
+        for index in range(2):
+            values = np.full((8, 8), level << depth - 8, np.uint16)
+            save(tmp_path, f"{name}/{index}.png", Image.fromarray(values))
+    assert levels(load_images(str(tmp_path), size=8).train) == [(0, 200), (1, 7)]
+
+
 def test_bad_folders(tmp_path):
     with pytest.raises(ValueError, match="two classes"):
         load_images(str(tmp_path))
