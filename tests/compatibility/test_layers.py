@@ -166,6 +166,16 @@ def test_hugging_face():
         check_module(model, tokens, max_examples=2)
 
 
+@pytest.mark.parametrize("amount", [None, 0.5])
+def test_save_pretrained_bakes_the_state_that_it_is_given(amount, tmp_path):
+    model, other = (tds.double_score(tiny_gpt2(), amount=amount) for _ in range(2))
+    with unchanged(model):
+        model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    tokens = torch.tensor([[3, 4]])
+    reloaded = type(model).from_pretrained(tmp_path)
+    torch.testing.assert_close(reloaded(tokens).logits, other(tokens).logits)
+
+
 def test_gpt2_masks_conv1d_skips_its_tied_head_and_generates():
     plain = tiny_gpt2()
     model = tds.double_score(copy.deepcopy(plain))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.utils import prune
 
 from .._compat import plain_name, pruning_hooks, unwrap
@@ -205,7 +206,12 @@ def guard_save_pretrained(model: nn.Module) -> None:
 
 def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
     """Write the baked weights for ``from_pretrained``, and the live state for resuming."""
-    state_dict = model.state_dict() if state_dict is None else state_dict
-    if any(".parametrizations." in key or key.endswith("_orig") for key in state_dict):
-        state_dict = baked_state_dict(model) | state_dict
+    if state_dict is None:
+        state_dict = baked_state_dict(model) | model.state_dict()
+    elif any(".parametrizations." in key or key.endswith("_orig") for key in state_dict):
+        # From the given values: they may be an average, or have been gathered on this rank alone.
+        baker = nn.ModuleList([model])
+        baker.forward = lambda: baked_state_dict(model)  # type: ignore[method-assign]
+        given = {f"0.{key}": value for key, value in state_dict.items()}
+        state_dict = functional_call(baker, given, tie_weights=False) | state_dict
     return type(model).save_pretrained(model, *args, state_dict=state_dict, **kwargs)
