@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
 
-from torchprune_ds.methods.counts import layer_budgets
-from torchprune_ds.optim.schedules import cubic_density
+from torchprune_ds.methods.counts import cubic_density, layer_budgets
 from torchprune_ds.patterns.amounts import kept_count
 
 

@@ -129,6 +129,8 @@ def update_scores(
     if by_column:
         outputs = variance.shape[-1]
         update.update_columns(adam, (rows // outputs, width, outputs), threads)
+    elif damping is None and width == 1:
+        update.update_entries(adam, size, threads)
     elif damping is None:
         update.update_rows(adam, (0, 0, 0, 0, 0.0), 0, (rows, width), threads)
     else:

@@ -43,3 +43,9 @@ def check_fraction(**fractions: float) -> None:
     for name, fraction in fractions.items():
         if not 0 <= fraction <= 1:
             raise ValueError(f"{name} must lie between 0 and 1, got {fraction!r}")
+
+
+def cubic_density(progress: float, final: float, warmup: float) -> float:
+    """Dense for the fraction `warmup` of training, `final` for the last twice that."""
+    done = min(max((progress - warmup) / (1 - 3 * warmup), 0), 1)
+    return final + (1 - final) * (1 - done) ** 3

@@ -9,14 +9,13 @@ from ..masking.base import Masking
 from ..masking.straight_through import straight_through
 from ..model.attach import attach
 from ..model.selectors import Selector
-from ..optim.schedules import cubic_density
 from ..optim.scores import WEIGHT_LR
 from ..patterns.amounts import Amount
 from ..patterns.entries import SIGNED_ENTRIES
 from ..patterns.selection import selected
 from ..training.batches import LossFn
 from ..training.loop import Hook, State, fit
-from .counts import even_budgets
+from .counts import cubic_density, even_budgets
 from .shared import Batches, Found, working_copy
 
 

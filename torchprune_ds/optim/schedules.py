@@ -1,4 +1,4 @@
-"""How rates and densities change over training."""
+"""How rates change over training."""
 
 import math
 
@@ -18,9 +18,3 @@ def rate_factor(step: int, total: int | None, for_scores: bool) -> float:
     # A mask needs longer than weights do to stop flipping.
     decay = (1 - progress) ** 2 if for_scores else cosine_decay(progress)
     return min((step + 1) / (WARMUP * total), 1) * decay
-
-
-def cubic_density(progress: float, final: float, warmup: float) -> float:
-    """Dense for the fraction `warmup` of training, `final` for the last twice that."""
-    done = min(max((progress - warmup) / (1 - 3 * warmup), 0), 1)
-    return final + (1 - final) * (1 - done) ** 3

@@ -7,25 +7,8 @@ The counts prove that the bracket held, so a wrong guess costs another pass and 
 
 import numpy as np
 
-from . import Array, entry, inner
-from .scanning import (
-    BITS,
-    FEW,
-    KEPT,
-    MAX_SPAN,
-    OFFSET,
-    OPEN,
-    SCORES,
-    SIGNS,
-    SIZE,
-    START,
-    keep_first_open,
-    keep_listed,
-    key_at,
-    open_keys,
-    scan_all,
-    spans_of,
-)
+from . import Array, entry, inner, scanning
+from .scanning import BITS, FEW, KEPT, MAX_SPAN, OFFSET, OPEN, SCORES, SIGNS, SIZE, START
 from .simd import MAGNITUDE, WORD
 
 
@@ -62,7 +45,7 @@ def _sampled_bracket(tensors: Array, total: int, keep: int, signed: bool) -> tup
         while position >= start + tensors[row, SIZE]:
             start += tensors[row, SIZE]
             row += 1
-        sample[i] = key_at(tensors[row, SCORES], position - start, signed)
+        sample[i] = scanning.key_at(tensors[row, SCORES], position - start, signed)
     rank, margin, bound = int(keep / total * size), int(2 * size**0.5), np.int64(MAGNITUDE)
     return (
         _kth_largest(sample, rank + margin, -bound, bound),
@@ -102,7 +85,7 @@ def select(
     for tensor in tensors:
         total, largest = total + tensor[SIZE], max(largest, tensor[SIZE])
     parts = threads * (1 + largest // (threads * MAX_SPAN))
-    spans = spans_of(tensors, parts)
+    spans = scanning.spans_of(tensors, parts)
 
     last, drift = hint[0], hint[1]
     for attempt in range(1 if drift < 0 else 0, 3):
@@ -113,7 +96,7 @@ def select(
         else:
             low, high = -MAGNITUDE, MAGNITUDE
         listing = low < high or pixels > 1
-        found, fitted = scan_all(spans, low, high, signed, listing, threads)
+        found, fitted = scanning.scan_all(spans, low, high, signed, listing, threads)
         wanted, open_ = keep, 0
         for span in spans:
             if span[KEPT] < 0:
@@ -123,11 +106,11 @@ def select(
         if 0 <= wanted <= open_ and (fitted or attempt > 0 or drift == 0):
             break
     if not fitted:
-        found, _ = scan_all(spans, low, high, signed, listing, threads)
+        found, _ = scanning.scan_all(spans, low, high, signed, listing, threads)
 
     threshold, tied = low, open_
     if listing:
-        keys = open_keys(spans, found, open_)
+        keys = scanning.open_keys(spans, found, open_)
         cut = threshold = _kth_largest(keys, wanted, low, high)
         above = _count_above(keys, threshold)
         tied = _count_above(keys, threshold - 1) - above
@@ -135,9 +118,9 @@ def select(
         if pixels > 1 and 0 < ties < tied:
             _rank_ties_in_flat_order(spans[:parts], found, keys, threshold, channels, pixels)
             cut = _kth_largest(keys, above + ties, np.int64(0), np.int64(MAGNITUDE))
-        keep_listed(spans, found, keys, cut, ties)
+        scanning.keep_listed(spans, found, keys, cut, ties)
     else:
-        keep_first_open(spans, found, wanted)
+        scanning.keep_first_open(spans, found, wanted)
     for row in range(len(spans)):
         tensors[row // parts, KEPT] += spans[row, KEPT]
 

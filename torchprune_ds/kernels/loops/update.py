@@ -10,6 +10,7 @@ from .simd import pointer
 # The addresses of SCORES, GRAD, AVERAGE and VARIANCE; then a ScoreStep and the variance's floor.
 Adam = tuple[tuple[int, ...], tuple[float, ...]]
 SCORES, GRAD, AVERAGE, VARIANCE = range(4)
+CHUNK = 2048
 # The addresses of a Damping's weight, basis and shrink; the number of directions; and its floor.
 Damping = tuple[int, int, int, int, float]
 
@@ -61,12 +62,13 @@ def _damp(damping: Damping, row: int, slopes: Array, scratch: int, products: int
         slopes[i] -= weight[i] * removed[i]
 
 
-@inner
-def _rate(adam: Adam, output: int, mean_square: float) -> float:
-    """Bring the variance of an output up to date, and return the rate of its scores."""
-    (rate, _, decay, _, _, floor), variance = adam[1], _row(adam[0][VARIANCE], output, 1)
-    variance[0] += (1 - decay) * (mean_square + floor - variance[0])
-    return rate / variance[0] ** 0.5
+@vectorised
+def _to_rates(adam: Adam, row: int, squares: Array) -> None:
+    """Bring a row of variances up to date, and replace the mean `squares` by the scores' rates."""
+    (rate, _, decay, _, _, floor), variance = adam[1], _row(adam[0][VARIANCE], row, squares.size)
+    for i in range(squares.size):
+        variance[i] += np.float32(1 - decay) * (squares[i] + np.float32(floor) - variance[i])
+        squares[i] = np.float32(rate) / np.sqrt(variance[i])
 
 
 @vectorised
@@ -96,7 +98,9 @@ def _update_rows(
         _read_slopes(adam, row, slopes)
         if damping[3]:
             _damp(damping, row, slopes, scratch, observing * (scratch + 3 * 4 * width))
-        rates[:] = _rate(adam, row, _dot(slopes, slopes) / width)
+        rates[0] = _dot(slopes, slopes) / width
+        _to_rates(adam, row, rates[:1])
+        rates[:] = rates[0]
         _step(adam, row, slopes, rates)
 
 
@@ -111,6 +115,24 @@ def update_rows(
     for thread in range(threads if products else 0):
         for j in range(damping[3]):
             _add(_row(products, j, shape[1]), 1.0, buffers[thread, 3 + j])
+
+
+@threaded
+def _update_entries(adam: Adam, size: int, buffers: Array, team: Team) -> None:
+    (first, stop), (s, g, a, v) = share_of(size, CHUNK, team), adam[0]
+    for i in range(first, stop, CHUNK):
+        chunk = (s + 4 * i, g + 4 * i, a + 4 * i, v + 4 * i), adam[1]
+        slopes, rates = buffers[team[0], 0, : stop - i], buffers[team[0], 1, : stop - i]
+        _read_slopes(chunk, 0, slopes)
+        np.square(slopes, rates)
+        _to_rates(chunk, 0, rates)
+        _step(chunk, 0, slopes, rates)
+
+
+@entry
+def update_entries(adam: Adam, size: int, threads: int) -> None:
+    """For rows of one entry, as in a bias."""
+    _update_entries((adam, size, np.empty((threads, 2, CHUNK), np.float32)), threads)
 
 
 @threaded
@@ -135,6 +157,8 @@ def update_columns(adam: Adam, shape: tuple[int, int, int], threads: int) -> Non
     # Each thread has a row for each matrix, and one more to work in.
     table = np.zeros((threads, matrices + 1, outputs), np.float32)
     _visit_columns((adam, inputs, table, np.bool_(False)), threads)
-    for matrix, i in np.ndindex(matrices, outputs):
-        table[0, matrix, i] = _rate(adam, matrix * outputs + i, table[:, matrix, i].sum() / inputs)
+    for matrix in range(matrices):
+        for i in range(outputs):
+            table[0, matrix, i] = table[:, matrix, i].sum() / inputs
+        _to_rates(adam, matrix, table[0, matrix])
     _visit_columns((adam, inputs, table, np.bool_(True)), threads)
