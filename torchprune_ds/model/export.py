@@ -211,7 +211,7 @@ def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: A
     elif any(".parametrizations." in key or key.endswith("_orig") for key in state_dict):
         # From the given values: they may be an average, or have been gathered on this rank alone.
         baker = nn.ModuleList([model])
-        baker.forward = lambda: baked_state_dict(model)  # type: ignore[method-assign]
+        baker.forward = lambda: baked_state_dict(model)
         given = {f"0.{key}": value for key, value in state_dict.items()}
         state_dict = functional_call(baker, given, tie_weights=False) | state_dict
     return type(model).save_pretrained(model, *args, state_dict=state_dict, **kwargs)
