@@ -2,31 +2,59 @@
 
 import contextlib
 import os
-import uuid
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+from safetensors import SafetensorError
+
 PathLike = str | os.PathLike[str]
+
+# Each write has a hidden folder, and holds a lock in it for as long as its process lives.
+WORKSPACE = ".torchprune_ds-writing-"
+
+
+def check_writable(path: PathLike) -> Path:
+    destination = Path(path).resolve()
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {destination.parent}")
+    if destination.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder; give a file name")
+    return destination
 
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary file beside `path`, which takes its place if the block succeeds."""
-    destination = Path(path).resolve()
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {destination.parent}")
-    temporary = destination.with_name(f".{uuid.uuid4().hex}.tmp")
-    temporary.touch()
+    destination = check_writable(path)
+    _clear_killed_writes(destination.parent)
+    workspace = Path(tempfile.mkdtemp(prefix=WORKSPACE, dir=destination.parent))
     try:
-        # Keep the old file's permissions, or the usual ones. Safetensors would set its own.
-        mode = (destination if destination.is_file() else temporary).stat().st_mode
-        yield temporary
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.chmod(mode)
-        temporary.replace(destination)
+        with filelock.FileLock(workspace / "lock"):
+            temporary = workspace / "content"
+            temporary.touch()
+            # Keep the old file's permissions, or the usual ones. Safetensors would set its own.
+            mode = (destination if destination.is_file() else temporary).stat().st_mode
+            yield temporary
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
+            temporary.chmod(mode)
+            temporary.replace(destination)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _clear_killed_writes(folder: Path) -> None:
+    # A writer makes its file only once it holds the lock.
+    for content in list(folder.glob(f"{WORKSPACE}*/content")):
+        with contextlib.suppress(OSError):
+            with filelock.FileLock(content.with_name("lock"), timeout=0):
+                pass
+            shutil.rmtree(content.parent)
 
 
 def write_atomically(path: PathLike, text: str) -> None:
