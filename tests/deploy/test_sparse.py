@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import small_mlp, unchanged
+from support import small_mlp, tiny_gpt2, unchanged
 from torch import nn
 
 import torchprune_ds as tds
@@ -40,3 +40,43 @@ def test_bad_input_changes_nothing():
     model = tds.double_score(small_mlp())
     with unchanged(model), pytest.raises(ValueError, match="batch_size"):
         tds.to_sparse(model, batch_size=0)
+
+
+def converted(amount, max_density=1):
+    return tds.to_sparse(tds.edge_popup(small_mlp(), amount), max_density=max_density)
+
+
+@pytest.mark.parametrize("source_density", [0, 1])
+@pytest.mark.parametrize("target_density", [0, 1])
+def test_a_state_dict_loads_whatever_was_converted(source_density, target_density):
+    source, target = converted(0.8, source_density), converted(0.6, target_density)
+    target.load_state_dict(source.state_dict())
+    x = torch.randn(5, 6)
+    torch.testing.assert_close(target(x), source(x))
+    with pytest.raises(RuntimeError, match="0.weight"):
+        target.load_state_dict(source.state_dict() | {"0.weight": torch.ones(2, 2)})
+
+
+def test_a_stored_state_dict_of_three_buffers_opens():
+    layer = tds.to_sparse(nn.Linear(3, 2, bias=False), max_density=1)
+    parts = {"row_starts": [0, 1, 3], "columns": [2, 0, 1], "values": [1.0, 2.0, 3.0]}
+    layer.load_state_dict({name: torch.tensor(part) for name, part in parts.items()})
+    assert layer(torch.eye(3)).T.tolist() == [[0, 0, 1], [2, 3, 0]]
+
+
+def test_export():
+    model, x = converted(0.8), torch.randn(2, 5, 6)
+    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    x = torch.randn(3, 5, 6)
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+def test_gpt2_converts_and_saves(tmp_path):
+    model, tokens = tds.edge_popup(tiny_gpt2(), 0.8), torch.arange(6)[None]
+    expected = model(tokens).logits
+    tds.to_sparse(model, max_density=0.3).save_pretrained(tmp_path)
+    assert isinstance(model.transformer.h[0].mlp.c_fc, sparse.SparseLinear)
+    twin = tds.to_sparse(tds.edge_popup(tiny_gpt2(), 0.9), max_density=0.3)
+    twin.load_state_dict(model.state_dict())
+    for each in (model, twin, type(model).from_pretrained(tmp_path)):
+        torch.testing.assert_close(each(tokens).logits, expected)

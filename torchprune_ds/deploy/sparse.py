@@ -3,6 +3,7 @@
 import timeit
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,28 +15,74 @@ from ..model.targets import Model
 MAX_DENSITY = 0.5
 # The sparse product must win by more than a timing's noise.
 REQUIRED_SPEEDUP = 1.2
+PARTS = ("row_starts", "columns", "values")
 
 
 class SparseLinear(nn.Linear):
-    """A linear layer with a CSR weight. :func:`to_sparse` makes them."""
+    """A linear layer with a CSR weight. :func:`to_sparse` makes them.
 
-    # Three plain buffers, since a CSR tensor can be neither deep-copied nor saved by safetensors.
+    Its state dict is the dense layer's, so it loads whichever layers another model converted.
+    """
+
+    # Three plain buffers, since a CSR tensor can be neither deep-copied nor exported.
     row_starts: Tensor
     columns: Tensor
     values: Tensor
+    # Whether the dense layer stored (inputs, outputs), as GPT-2's Conv1D does.
+    transposed = False
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        shape = self.out_features, self.in_features
-        parts = self.row_starts, self.columns, self.values
-        return torch.sparse_csr_tensor(*parts, shape, check_invariants=False)
+        matrix = self._matrix(self.row_starts, self.columns, self.values)
+        return matrix.t() if self.transposed else matrix
 
     def forward(self, input: Tensor) -> Tensor:
-        return _sparse_linear(input, self.weight, self.bias)
+        if not torch.compiler.is_compiling():
+            matrix = self._matrix(self.row_starts, self.columns, self.values)
+            return _sparse_linear(input, matrix, self.bias)
+        # The same product from strided tensors, which is all that a tracer takes.
+        output = nn.functional.embedding_bag(
+            self.columns,
+            input.reshape(-1, self.in_features).T.contiguous(),
+            self.row_starts[:-1],
+            mode="sum",
+            per_sample_weights=self.values,
+        )
+        return _like_input(output.T, input, self.bias)
+
+    def store(self, matrix: Tensor) -> None:
+        parts = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+        for name, part in zip(PARTS, parts, strict=True):
+            self.register_buffer(name, part.clone(), persistent=False)
+
+    def _matrix(self, row_starts: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        shape = self.out_features, self.in_features
+        return torch.sparse_csr_tensor(row_starts, columns, values, shape, check_invariants=False)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        state[prefix + "weight"] = self.weight.to_dense().contiguous()
+        super()._save_to_state_dict(state, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        *_, missing, _, errors = args
+        shape = self.weight.shape
+        dense = state.pop(prefix + "weight", None)
+        # The first format of state dicts holds the three buffers.
+        if all(prefix + name in state for name in PARTS):
+            starts, columns, values = (state.pop(prefix + name) for name in PARTS)
+            dense = torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=True)
+        if dense is None:
+            missing.append(prefix + "weight")
+        elif dense.shape != shape:
+            errors.append(f"{prefix}weight is {tuple(dense.shape)}, not {tuple(shape)}")
+        else:
+            dense = dense.detach().to_dense().to(self.values)
+            self.store(_compress(dense.T if self.transposed else dense))
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 def to_sparse(model: Model, *, batch_size: int = 1, max_density: float | None = None) -> Model:
-    """Bake the masks, and turn each ``nn.Linear`` that gains from it into a sparse one, in place.
+    """Bake the masks, and turn each linear layer that gains from it into a sparse one, in place.
 
     The result is for inference on the current device, in float32 or float64.
 
@@ -55,20 +102,22 @@ def to_sparse(model: Model, *, batch_size: int = 1, max_density: float | None = 
     fused = {child for encoder in encoders for child in encoder.children()}
     limit = MAX_DENSITY if max_density is None else max_density
     for layer in model.modules():
-        if type(layer) is not nn.Linear or layer in fused:
+        transposed = type(layer).__name__ == "Conv1D"
+        if not (type(layer) is nn.Linear or transposed) or layer in fused:
             continue
-        dense = layer.weight.detach()
-        if not isinstance(layer.weight, nn.Parameter) or dense.element_size() < 4:
+        weight = layer.weight
+        if not isinstance(weight, nn.Parameter) or weight.dim() != 2 or weight.element_size() < 4:
             continue
+        dense = weight.detach().T if transposed else weight.detach()
         if not dense.numel() or dense.count_nonzero() > limit * dense.numel():
             continue
         sparse = _compress(dense)
         if max_density is not None or _is_faster(sparse, dense, batch_size):
             del layer.weight
-            layer.register_buffer("row_starts", sparse.crow_indices().clone())
-            layer.register_buffer("columns", sparse.col_indices().clone())
-            layer.register_buffer("values", sparse.values().clone())
             layer.__class__ = SparseLinear
+            assert isinstance(layer, SparseLinear)
+            layer.transposed, (layer.out_features, layer.in_features) = transposed, dense.shape
+            layer.store(sparse)
     return model
 
 
@@ -85,7 +134,11 @@ def _compress(dense: Tensor) -> Tensor:
 def _sparse_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = input.reshape(-1, input.shape[-1])
     output = torch.mv(weight, rows[0]) if len(rows) == 1 else (weight @ rows.T.contiguous()).T
-    output = output.contiguous().view(*input.shape[:-1], weight.shape[0])
+    return _like_input(output, input, bias)
+
+
+def _like_input(rows: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
+    output = rows.contiguous().view(*input.shape[:-1], rows.shape[-1])
     return output if bias is None else output + bias
 
 
