@@ -1,6 +1,8 @@
 """Image folders as people keep them, and torchvision's datasets."""
 
+import struct
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
@@ -115,12 +117,27 @@ def test_linked_folders_are_read_once(tmp_path):
     assert torch.cat([data.train.labels, data.test.labels]).bincount().tolist() == [5, 10]
 
 
+def deep_png(pixel):
+    """Eight by eight of one 16-bit pixel, by the PNG specification. Pillow writes only grey."""
+    colour_type = {1: 0, 2: 4, 3: 2, 4: 6}[len(pixel)]
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 8, 8, 16, colour_type, 0, 0, 0),
+        b"IDAT" + zlib.compress((b"\0" + np.array(pixel, ">u2").tobytes() * 8) * 8),
+        b"IEND",
+    ]
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
 @pytest.mark.parametrize("depth", [8, 12, 16])
-def test_fewer_bits_in_a_deep_file_stay_visible_and_in_proportion(tmp_path, depth):
+@pytest.mark.parametrize("colours", [1, 3])
+@pytest.mark.parametrize("alpha", [[], [65535]])
+def test_fewer_bits_in_a_deep_file_stay_visible_and_in_proportion(tmp_path, depth, colours, alpha):
     for name, level in {"bright": 200, "dark": 7}.items():
+        (tmp_path / name).mkdir()
         for index in range(2):
-            values = np.full((8, 8), level << depth - 8, np.uint16)
-            save(tmp_path, f"{name}/{index}.png", Image.fromarray(values))
+            pixel = [level << depth - 8] * colours + alpha
+            (tmp_path / name / f"{index}.png").write_bytes(deep_png(pixel))
     assert levels(load_images(str(tmp_path), size=8).train) == [(0, 200), (1, 7)]
 
 

@@ -16,6 +16,8 @@ from .folders import FilesByClass, split_files
 MAX_VALUES = 2_000_000_000
 # The bits that cameras and scanners fill in a file of 16.
 DEPTHS = (8, 10, 12, 14, 16)
+# For each of Pillow's layouts of a deep PNG, one that shows the low bytes.
+LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L", "LA;16B": "RGBA"}
 
 
 class Labelled(NamedTuple):
@@ -43,27 +45,19 @@ def _check_size(count: int, size: int, channels: int) -> None:
 
 
 def stack_images(
-    examples: Iterable[tuple[Image.Image, int]],
-    count: int,
-    size: int,
-    channels: int,
-    depth: int = 16,
+    examples: Iterable[tuple[Image.Image, int]], count: int, size: int, channels: int
 ) -> Labelled:
     _check_size(count, size, channels)
     pixels, labels = np.empty((count, channels, size, size), np.uint8), []
     for index, (image, label) in enumerate(examples):
-        square = (
-            _flatten(image, depth).convert("L" if channels == 1 else "RGB").resize((size, size))
-        )
+        square = _flatten(image).convert("L" if channels == 1 else "RGB").resize((size, size))
         pixels[index] = np.asarray(square).reshape(size, size, channels).transpose(2, 0, 1)
         labels.append(int(label))
     return Labelled(torch.from_numpy(pixels), torch.tensor(labels, device="cpu"))
 
 
-def _flatten(image: Image.Image, depth: int) -> Image.Image:
-    """The picture as a viewer shows it: eight bits deep, with transparency over white."""
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image) >> depth - 8).clip(0, 255).astype(np.uint8))
+def _flatten(image: Image.Image) -> Image.Image:
+    """The picture as a viewer shows it, with transparency over white."""
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
@@ -82,7 +76,7 @@ def read_folder(root: Path, size: int, channels: int) -> tuple[Labelled, Labelle
 
     def load(files: FilesByClass) -> Labelled:
         listed = [(path, i) for i, name in enumerate(classes) for path in files.get(name, ())]
-        return stack_images(((_read(p), i) for p, i in listed), len(listed), size, channels, depth)
+        return stack_images(((_read(p, depth), i) for p, i in listed), len(listed), size, channels)
 
     return load(train), load(test), classes
 
@@ -96,12 +90,34 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise ValueError(f"cannot read the image {path}: {error}") from error
 
 
+def _deep_values(path: Path, image: Image.Image) -> Any:
+    """The colour or grey values of an image with more than eight bits. Any other is not decoded."""
+    if image.mode.startswith("I"):
+        return np.asarray(ImageOps.exif_transpose(image))
+    layout = image.tile[0].args if image.format == "PNG" else None  # type: ignore[attr-defined]
+    if layout not in LOW_BYTES:
+        return None
+    # Pillow keeps only the high bytes of these, so read the file again for the low ones.
+    with _opened(path) as again:
+        again.tile = [again.tile[0]._replace(args=LOW_BYTES[layout])]  # type: ignore[attr-defined]
+        high, low = (np.asarray(ImageOps.exif_transpose(each)) for each in (image, again))
+    low = low[..., 1:2] if layout == "LA;16B" else low[..., :3]
+    return high[..., :3].astype(np.uint16) << 8 | low
+
+
 def _peak(path: Path) -> int:
-    """The largest value of a deep grey image. Any other is not decoded."""
     with _opened(path) as image:
-        return int(np.asarray(image).max()) if image.mode.startswith("I") else 0
+        values = _deep_values(path, image)
+        return 0 if values is None else int(values.max())
 
 
-def _read(path: Path) -> Image.Image:
+def _read(path: Path, depth: int) -> Image.Image:
+    """The image at eight bits, where a deep one has `depth`."""
     with _opened(path) as image:
-        return ImageOps.exif_transpose(image)
+        values, upright = _deep_values(path, image), ImageOps.exif_transpose(image)
+    if values is None:
+        return upright
+    scaled = Image.fromarray((values >> depth - 8).clip(0, 255).astype(np.uint8))
+    if upright.mode == "RGBA":
+        scaled.putalpha(upright.getchannel("A"))
+    return scaled
