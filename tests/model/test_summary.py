@@ -30,6 +30,14 @@ def test_summary_counts():
     ]
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_zeros_that_the_weights_hold_are_not_counted_as_kept(masked):
+    model = small_mlp().append(nn.LayerNorm(3))
+    model[0].weight.data[:6] = 0
+    table = tds.summary(tds.double_score(model, start="dense") if masked else model)
+    assert table.densities == {"0.weight": 1 / 3, "0.bias": 1, "2.weight": 1, "2.bias": 1}
+
+
 def test_names_stay_text():
     table = tds.summary(odd_model())
     assert "&lt;b&gt;" in table._repr_html_() and "<b>" not in table._repr_html_()

@@ -27,12 +27,7 @@ def choose(
     for target in targets:
         if any(nn.parameter.is_lazy(t) for t in target.site.originals.values()):
             raise ValueError(f"{target.name} is lazy; run one forward pass to give it a shape")
-    routers = _routers(modules.values())
-    usual = {
-        target.name
-        for target in targets
-        if all(_masked_by_default(site) and site.module not in routers for site in target.sites)
-    }
+    usual = {target.name for target in usual_targets(model, targets)}
 
     def matched(selector: Selector, label: str, narrow: bool = False) -> set[str]:
         names: set[str] = set()
@@ -62,6 +57,16 @@ def choose(
         [t for t in targets if t.name in trainable],
         [t for t in targets if t.name not in chosen and t.name not in trainable],
     )
+
+
+def usual_targets(model: nn.Module, targets: list[Target]) -> list[Target]:
+    """Those of `targets` that get a mask by default."""
+    routers = _routers(plain_modules(model).values())
+    return [
+        target
+        for target in targets
+        if all(_masked_by_default(site) and site.module not in routers for site in target.sites)
+    ]
 
 
 def targets_at(pairs: list[tuple[nn.Module, str]]) -> list[Target]:

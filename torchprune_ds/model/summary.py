@@ -4,11 +4,13 @@ import html
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..console import text_table
+from ..sharding import gathered
 from .export import current_masks
-from .targets import targets_of
+from .selectors import usual_targets
+from .targets import Target, targets_of
 
 HEADER = ("tensor", "shape", "kept", "entries", "density")
 
@@ -27,7 +29,7 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """One row for each masked tensor. Prints as a table, in notebooks too."""
+    """One row for each tensor. Prints as a table, in notebooks too."""
 
     rows: tuple[Row, ...]
 
@@ -66,7 +68,9 @@ class Summary:
 
 
 def summary(model: nn.Module) -> Summary:
-    """How much each mask keeps.
+    """How many entries of each masked tensor are kept and are not zero.
+
+    A model without masks shows the tensors that :func:`double_score` would mask.
 
     Example:
         >>> import torchprune_ds as tds
@@ -77,9 +81,15 @@ def summary(model: nn.Module) -> Summary:
         | bias   |     2 |    1 |       2 |   0.500 |
         | total  |       |    5 |      10 |   0.500 |
     """
-    return Summary(
-        tuple(
-            Row(target.name, tuple(mask.shape), int(mask.count_nonzero()), mask.numel())
-            for target, mask in current_masks(targets_of(model))
-        )
-    )
+    targets = targets_of(model)
+    rows = tuple(_row(target, mask) for target, mask in current_masks(targets))
+    return Summary(rows or tuple(_row(target, None) for target in usual_targets(model, targets)))
+
+
+def _row(target: Target, mask: Tensor | None) -> Row:
+    weight = gathered(target.site.weight.detach())
+    # An offloaded weight has no values here.
+    if not weight.is_meta:
+        mask = weight != 0 if mask is None else mask & (weight != 0)
+    kept = weight.numel() if mask is None else int(mask.count_nonzero())
+    return Row(target.name, tuple(weight.shape), kept, weight.numel())
