@@ -1,8 +1,9 @@
 """Torch's private names. Check this file first against a new torch release.
 
-Apart from the tables inside a module, each has a slower stand-in for a torch that lacks it.
+Where a slower stand-in exists, it serves a torch that lacks the name.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ assert_on_device: Callable[[Tensor, str], None] = getattr(torch, "_assert_async"
 inside_torch_func: Callable[[], bool] = getattr(
     torch._C, "_are_functorch_transforms_active", lambda: True
 )
+without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 
 
 def parametrize_cache() -> dict[Any, Any] | None:
@@ -69,6 +71,37 @@ def unwrap(model: nn.Module) -> nn.Module:
 def plain_name(name: str) -> str:
     """A dotted name without the levels that compiling or checkpointing a submodule inserts."""
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+class _LikeTensor(type(Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        # ``torch.testing`` compares two tensors only if one is an instance of the other's class.
+        return isinstance(instance, Tensor)
+
+    def __eq__(cls, other: object) -> bool:
+        # A compiled function takes only inputs whose class is in a list of torch's own.
+        return other is cls or other is Tensor
+
+    __hash__ = type.__hash__
+
+
+class PassesForTensor(Tensor, metaclass=_LikeTensor):
+    """A subclass that is welcome where torch asks for the exact class. Test for it with ``is``."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # ``nn.Parameter`` flags a subclass where it would convert a plain tensor.
+        if name == "_is_param":
+            name, value = "__class__", nn.Parameter
+        super().__setattr__(name, value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(Tensor), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.as_subclass(Tensor), memo)
 
 
 class NamedPruningHook(prune.PruningContainer):

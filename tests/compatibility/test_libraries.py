@@ -105,3 +105,14 @@ def test_experts_are_masked_and_their_router_is_not(family):
     torch.testing.assert_close(output, masked_by_hand(plain, masks)(tokens).last_hidden_state)
     output.square()[..., 0].sum().backward()
     assert all(scores.grad.any() for scores in tds.score_parameters(model) if scores.dim() == 3)
+
+
+def test_peft_cannot_merge_into_a_masked_weight():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="0", init_lora_weights=False)
+    model = peft.get_peft_model(tds.double_score(small_mlp()), config)
+    expected = model(X)
+    with pytest.raises(RuntimeError, match="torchprune_ds.remove"):
+        model.merge_and_unload()
+    assert_equal(model(X), expected)
+    torch.testing.assert_close(tds.remove(model).merge_and_unload()(X), expected)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import pickle
 
 import pytest
@@ -97,10 +98,17 @@ def test_a_copy_of_a_mask_that_was_registered_by_hand_caches_its_own_weight(whol
 WRITES = [
     *(
         lambda layer, name=name: getattr(nn.init, name)(layer.weight)
-        for name in ("zeros_", "normal_", "trunc_normal_", "xavier_uniform_", "orthogonal_")
+        for name in ("zeros_", "normal_", "trunc_normal_", "xavier_uniform_", "orthogonal_", "eye_")
     ),
     lambda layer: layer.reset_parameters(),
     lambda layer: layer.bias.copy_(torch.ones(3)),
+    lambda layer: layer.bias.data.copy_(torch.ones(3)),
+    lambda layer: setattr(layer.bias, "data", torch.ones(3)),
+    lambda layer: operator.iadd(layer.weight.data, 1),
+    lambda layer: operator.setitem(layer.weight.data, 0, 1),
+    lambda layer: layer.weight.detach().T[0].zero_(),
+    lambda layer: layer.weight.data.chunk(3)[1].zero_(),
+    lambda layer: torch.ones(3, out=layer.bias),
 ]
 
 
@@ -127,9 +135,12 @@ def test_a_masked_weight_serves_as_any_tensor_does():
         layer.weight.clone(),
         torch.compile(torch.clone, backend="aot_eager", fullgraph=True)(layer.weight),
         nn.Parameter(layer.weight),
+        nn.Parameter(layer.weight.data),
     ):
         assert_equal(result, expected)
         nn.init.ones_(result)
     layer.weight = layer.weight
     assert type(layer.parametrizations.weight.original) is nn.Parameter
     assert_equal(layer.weight, expected)
+    assert_equal(layer.weight, nn.Parameter(expected))
+    assert f"{layer.bias[0]:.1f}" == f"{layer.bias.tolist()[0]:.1f}"
