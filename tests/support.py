@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -51,10 +53,35 @@ def small_cnn():
     )
 
 
+class Conv1D(nn.Module):
+    """As GPT-2's: it stores (inputs, outputs), so FSDP splits it by its inputs."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(inputs, outputs))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+class Remembering(nn.Linear):
+    """A layer with extra state."""
+
+    def __init__(self, memory):
+        super().__init__(6, 3)
+        self.memory = memory
+
+    def get_extra_state(self):
+        return self.memory
+
+    def set_extra_state(self, memory):
+        self.memory = memory
+
+
 def tiny_gpt2(width=8):
     transformers = pytest.importorskip("transformers")
     sizes = {"n_embd": width, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": 20}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.5)
     return transformers.GPT2LMHeadModel(config).eval()
 
 
@@ -104,6 +131,14 @@ def unchanged(model):
     *after, state_after = _snapshot(model)
     assert after == before
     torch.testing.assert_close(state_after, state, rtol=0, atol=0, equal_nan=True)
+
+
+class Interrupt(tds.Hook):
+    """Ctrl-C, the `count`-th time that fit comes to `place`."""
+
+    def __init__(self, place, count):
+        calls = itertools.count(1)
+        setattr(self, place, lambda _: next(calls) == count and signal.raise_signal(signal.SIGINT))
 
 
 class PretendMps(torch.Tensor):

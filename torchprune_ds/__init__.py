@@ -8,12 +8,13 @@ from .deploy.sparse import to_sparse
 from .interop.prune import DoubleScorePruning
 from .interop.search import Search
 from .kernels import use_kernels
-from .model.export import baked_state_dict, masks, remove, score_parameters, to_prune
+from .model.export import baked_state_dict, masks, score_parameters
+from .model.removal import remove, to_prune
 from .model.summary import Summary, summary
 from .model.weights import init_weights
 from .patterns.selection import double_score_mask, scores_for_mask, top_k_mask
 from .scoring import apply_masks, double_score, edge_popup, global_unstructured
-from .ticket import TicketError, load_ticket, read_ticket, save_ticket, unload_ticket
+from .ticket import TicketError, from_ticket, load_ticket, read_ticket, save_ticket, unload_ticket
 from .training.evaluation import Metrics, evaluate
 from .training.loop import History, Hook, State, fit
 
@@ -35,6 +36,7 @@ __all__ = [
     "edge_popup",
     "evaluate",
     "fit",
+    "from_ticket",
     "global_unstructured",
     "init_weights",
     "load_ticket",

@@ -10,8 +10,8 @@ from .interop.prune import DoubleScorePruning, refuse_second_mask
 from .masking import starts
 from .masking.base import FixedMask
 from .masking.learned import build_masks
-from .model.attach import BudgetHook, attach, freeze, let_train
-from .model.export import keep_save_pretrained_right
+from .model.attach import BudgetHook, attach, keep_as_it_is, let_train
+from .model.pretrained import keep_save_pretrained_right
 from .model.selectors import (
     Selector,
     check_maskable,
@@ -195,7 +195,7 @@ def _settle_the_rest(
     model: nn.Module, trainable: list[Target], rest: list[Target], train_weights: bool
 ) -> None:
     for site in (target.site for target in rest if target.site.masking is None):
-        (let_train if train_weights else freeze)(site)
+        (let_train if train_weights else keep_as_it_is)(site)
     for target in trainable:
         for original in target.site.originals.values():
             original.requires_grad_(original.is_floating_point())

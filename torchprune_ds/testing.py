@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 from .interop.prune import DoubleScorePruning
-from .model import export
+from .model import export, removal
 from .model.targets import Site, targets_of
 from .scoring import double_score
 from .training.batches import map_tensors
@@ -134,7 +134,7 @@ def check_module(
         assert torch.equal(site.weight, weights[name]), f"{name} changed, but should be frozen"
     check_masks()
     with torch.no_grad():
-        _assert_same(run(masked), run(export.remove(masked)), "removal changes the output")
+        _assert_same(run(masked), run(removal.remove(masked)), "removal changes the output")
 
 
 def _method(masking: nn.Module | None) -> DoubleScorePruning:

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TESTS, assert_equal, small_cnn, unchanged
+from support import TESTS, Remembering, assert_equal, small_cnn, unchanged
 
 import torchprune_ds as tds
 
@@ -45,11 +45,11 @@ def fixture_model():
     return small_cnn().extend([torch.nn.Linear(3, 200), torch.nn.Linear(200, 5)])
 
 
-def test_a_version_1_seeded_ticket_opens():
-    assert_equal(
-        dict(tds.baked_state_dict(tds.load_ticket(fixture_model(), SEEDED))), expected_state()
-    )
-    assert tds.read_ticket(SEEDED).metadata == {"purpose": "fixture"}
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_seeded_ticket_opens(version):
+    path = FIXTURES / f"v{version}-seeded.safetensors"
+    assert_equal(dict(tds.load_ticket(fixture_model(), path).state_dict()), expected_state())
+    assert tds.read_ticket(path).metadata == {"purpose": "fixture"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -59,6 +59,39 @@ def test_a_version_1_ticket_for_a_base_model_opens(dtype):
     tds.load_ticket(base.to(dtype), FIXTURES / "v1-adapted.safetensors")
     expected = {k: v.to(dtype) if v.is_floating_point() else v for k, v in expected_state().items()}
     assert_equal(dict(tds.baked_state_dict(base)), expected)
+
+
+def test_a_version_2_ticket_builds_its_model_from_a_moved_base():
+    pytest.importorskip("transformers")
+    model = tds.from_ticket(FIXTURES / "v2-bert.safetensors", base=FIXTURES / "v2-bert-base")
+    expected = safetensors.torch.load_file(FIXTURES / "v2-bert-expected.safetensors")
+    assert_equal(dict(model.state_dict()), expected)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_extra_state_is_restored(version):
+    model = tds.load_ticket(Remembering(None), FIXTURES / f"v{version}-extra-state.safetensors")
+    assert_equal(model.memory, torch.arange(3))
+
+
+def test_a_stored_state_dict_of_a_loaded_ticket_opens_by_the_changelogs_step():
+    model = tds.load_ticket(fixture_model(), SEEDED)
+    tds.apply_masks(model, tds.masks(model))
+    model.load_state_dict(safetensors.torch.load_file(FIXTURES / "v1-loaded-state.safetensors"))
+    assert_equal(dict(tds.baked_state_dict(model)), expected_state())
+
+
+def test_partial_tensors_decode_as_documented():
+    manifest, _, values = read(FIXTURES / "v2-bert.safetensors")
+    expected = safetensors.numpy.load_file(FIXTURES / "v2-bert-expected.safetensors")
+    stored = [
+        (name, source) for name, _, _, source in manifest["tensors"] if source in (None, "kept")
+    ]
+    parts = [
+        expected[name][expected[name] != 0] if kept else expected[name] for name, kept in stored
+    ]
+    assert {source for _, source in stored} == {None, "kept"}
+    assert values == b"".join(part.tobytes() for part in parts)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -99,7 +132,7 @@ def test_foreign_and_newer_files(tmp_path):
         path.write_bytes(content)
         assert_refused(path, "not a ticket")
     assert_refused(FIXTURES / "v1-base.safetensors", "not a ticket")
-    assert_refused(write(path, *read(SEEDED), version="2"), "upgrade")
+    assert_refused(write(path, *read(SEEDED), version="3"), "upgrade")
     with pytest.raises(FileNotFoundError, match="no ticket"):
         tds.read_ticket(tmp_path)
 
@@ -135,7 +168,7 @@ JSON = st.recursive(
     | st.integers()
     | st.floats()
     | st.text(max_size=3)
-    | st.sampled_from([0, 1, 4, "float16", "int64", "qint8", "nn", "0.bias", "1.running_mean"]),
+    | st.sampled_from([0, 1, 4, "float16", "int64", "qint8", "kept", "0.bias", "1.running_mean"]),
     lambda inner: (
         st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
     ),
@@ -144,7 +177,7 @@ JSON = st.recursive(
 
 
 @settings(max_examples=300)
-@given(st.data(), st.sampled_from(["v1-seeded", "v1-adapted"]))
+@given(st.data(), st.sampled_from(["v1-seeded", "v1-adapted", "v2-seeded"]))
 def test_a_fuzzed_manifest_loads_or_is_refused_cleanly(tmp_path, data, name):
     manifest, masks, values = read(FIXTURES / f"{name}.safetensors")
     parent, node = None, manifest
@@ -157,7 +190,7 @@ def test_a_fuzzed_manifest_loads_or_is_refused_cleanly(tmp_path, data, name):
     parent[key] = data.draw(JSON)
     model = fixture_model()
     model.load_state_dict(safetensors.torch.load_file(FIXTURES / "v1-base.safetensors"))
-    path = write(tmp_path / "file", manifest, masks, values)
+    path = write(tmp_path / "file", manifest, masks, values, version=name[1])
     try:
         with unchanged(model), pytest.raises(tds.TicketError):
             tds.load_ticket(model, path)

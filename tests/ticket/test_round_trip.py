@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from support import (
+    Remembering,
     assert_equal,
     batches_of,
     methods_of,
@@ -79,7 +80,7 @@ def test_changed_weights_do_not_claim_the_seed(base, path):
     tds.init_weights(base, 0)[0].weight.data[0] *= 2
     model = adapted(base)
     tds.save_ticket(model, path)
-    assert not any(entry.recipe for entry in tds.read_ticket(path).tensors)
+    assert not tds.read_ticket(path).tensors[0].recipe
     assert_equal(tds.load_ticket(base, path)(X), model(X))
 
 
@@ -103,9 +104,7 @@ def test_switching_tasks_and_going_back(base, tmp_path):
     with unchanged(base):
         for name in "abba":
             assert_equal(tds.load_ticket(base, tmp_path / name)(X), tasks[name](X))
-            assert all(
-                b.dtype == torch.uint8 for k, b in base.named_buffers() if "parametrizations" in k
-            )
+            assert_equal(tds.masks(base), tds.masks(tasks[name]))
         tds.unload_ticket(base)
 
 
@@ -195,3 +194,24 @@ def test_a_failed_save_keeps_the_old_file(base, path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         tds.save_ticket(adapted(base), path)
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(
+    "memory", [torch.arange(5.0), {"a": (1, None), 2: [torch.ones(2), -1e999]}]
+)
+def test_extra_state_is_restored_and_put_back(path, memory):
+    tds.save_ticket(tds.double_score(tds.init_weights(Remembering(memory), 0)), path)
+    model = tds.load_ticket(Remembering("base"), path)
+    assert repr(tds.load_ticket(model, path).memory) == repr(memory)
+    assert tds.unload_ticket(model).memory == "base"
+    with pytest.raises(tds.TicketError, match="_extra_state"):
+        tds.load_ticket(nn.Linear(6, 3), path)
+    with pytest.raises(TypeError, match="_extra_state holds a set"):
+        tds.save_ticket(tds.double_score(Remembering({1})), path)
+
+
+def test_trained_weights_are_stored_only_where_they_are_kept(path):
+    model = tds.edge_popup(nn.Linear(500, 500), 0.98, train_weights=True)
+    tds.save_ticket(model, path)
+    assert path.stat().st_size < 0.03 * 4 * 500 * 500
+    assert_equal(tds.load_ticket(nn.Linear(500, 500), path).weight, model.weight)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..model.export import remove
+from ..model.removal import remove
 from ..model.targets import Model
 
 # Sparse storage is no smaller than dense from here on, so it is not worth timing.

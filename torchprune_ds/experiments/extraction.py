@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..architectures import DEFAULT_MODEL, build_model, needs_colour
 from ..files import PathLike
 from ..model.summary import Row, Summary, summary
 from ..model.weights import init_weights
 from ..patterns.amounts import check_positive
-from ..ticket import TicketError, load_ticket, read_ticket, save_ticket
+from ..ticket import TicketError, from_ticket, read_ticket, save_ticket
 from ..training.evaluation import evaluate
 from .data import DEFAULT_DIR, SAMPLE, Preprocessing, TensorBatches, load_images
-from .models import DEFAULT_MODEL, build_model, needs_colour
 from .registry import find_masks, strong_ticket
 
 
@@ -85,14 +85,12 @@ def rebuild(path: PathLike, metadata: dict[str, Any]) -> tuple[nn.Module, Prepro
     """The model, preprocessing and class names of a ticket that the command line wrote."""
     try:
         prepare, classes = Preprocessing(**metadata["preprocessing"]), list(metadata["classes"])
-        check_positive(channels=prepare.channels, size=prepare.size)
-        model = build_model(str(metadata["model"]), prepare.channels, prepare.size, len(classes))
     except (KeyError, TypeError) as error:
         raise TicketError(
             f"{path} was not written by the command line, so it does not name its model; "
             "open it with torchprune_ds.load_ticket"
         ) from error
-    return load_ticket(model, path).eval(), prepare, classes
+    return from_ticket(path), prepare, classes
 
 
 def evaluate_ticket(path: str, data: str | None, data_dir: str, device: str) -> dict[str, Any]:
@@ -122,7 +120,8 @@ def inspect_ticket(path: str) -> tuple[dict[str, Any], Summary]:
         "bytes": size,
         "bits_per_entry": round(8 * size / max(table.total.entries, 1), 3),
         "seeds": sorted({t.recipe["seed"] for t in ticket.tensors if t.recipe}),
-        "needs_base_model": any(t.fingerprints for t in ticket.tensors),
+        "needs_base_model": ticket.needs_base,
+        "base": ticket.base and str(ticket.base),
         "stored_tensors": sum(t.data is not None for t in ticket.tensors),
         "metadata": ticket.metadata,
         "density": table.density,

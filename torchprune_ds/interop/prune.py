@@ -16,9 +16,9 @@ from ..masking.base import ALREADY_MASKED, FixedMask, Masking
 from ..masking.learned import LearnedMask, order_by
 from ..masking.straight_through import is_straight_through
 from ..model.attach import attach
-from ..model.export import guard_save_pretrained
 from ..model.holders import StaleOptimizerCheck, pretrained_models_around
 from ..model.parametrized import own_class
+from ..model.pretrained import guard_save_pretrained
 from ..model.selectors import check_tensor, targets_at
 from ..model.targets import Site, Target
 from ..patterns import selection

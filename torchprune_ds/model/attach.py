@@ -12,10 +12,12 @@ from ..kernels.bits import masked_by
 from ..masking.base import FixedMask, Masking
 from ..patterns.budget import Budget
 from ..sharding import gathered, is_sharded
+from .baked import unbake
+from .fingerprints import fingerprint_of
 from .holders import shares_weight
 from .parametrized import Chain, cannot_prune, give_own_class, weight_cache
 from .selectors import check_not_offloaded
-from .targets import Site, evaluate, parameter_order
+from .targets import Site, evaluate, is_readable, parameter_order
 
 
 class Marker(_compat.NamedPruningHook):
@@ -94,6 +96,16 @@ def freeze(site: Site) -> None:
             site.note(frozen=True)
 
 
+def keep_as_it_is(site: Site) -> None:
+    """Freeze, and take fingerprints by which a ticket can tell that the tensor changed later."""
+    freeze(site)
+    originals = site.originals.values()
+    if "fingerprints" not in site.notes and all(
+        type(original) is nn.Parameter and is_readable(original) for original in originals
+    ):
+        site.note(fingerprints=list(map(fingerprint_of, originals)))
+
+
 def thaw(site: Site) -> None:
     if site.notes.get("frozen"):
         for original in site.originals.values():
@@ -117,6 +129,7 @@ def attach(sites: list[Site], masking: Masking, are_all: bool = True) -> None:
         module, order = site.module, parameter_order(site.module)
         if site.torch_mask is not None:
             _undo_torch_pruning(site)
+        unbake(site)
         drop_marker(site)
         give_own_class(module)
         # `unsafe` skips torch's trial evaluations, which would advance spectral_norm's iteration.
@@ -124,7 +137,7 @@ def attach(sites: list[Site], masking: Masking, are_all: bool = True) -> None:
         give_own_class(module)
         site.parametrizations.__class__ = Chain
         module.register_forward_pre_hook(Marker(site, masking, order))
-        (let_train if masking.train_weights else freeze)(site)
+        (let_train if masking.train_weights else keep_as_it_is)(site)
 
 
 def detach(site: Site) -> None:
@@ -188,7 +201,7 @@ def bake(sites: list[Site], mask: Tensor, untie: bool) -> None:
             thaw(site)
         else:
             detach(site)
-        site.forget("recipe", "trained")
+        site.forget("recipe", "trained", "fingerprints", "reloaded")
     if baked is not None and untie:
         own = nn.Parameter(baked[0], sites[0].weight.requires_grad)
         for site in sites:

@@ -1,30 +1,18 @@
-"""Reading masks off a model, and leaving: baked weights, plain modules, torch's own format."""
+"""Reading a masked model without changing it: scores, masks and plain state dicts."""
 
-import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.nn.utils import prune
 
-from .._compat import plain_name, pruning_hooks, unwrap
-from ..masking.base import Masking
+from .._compat import plain_name, unwrap
 from ..masking.learned import LearnedMask
 from ..sharding import gathered, reshard
 from .attach import (
-    bake,
     baked_originals,
-    check_changeable,
-    detach,
-    drop_marker,
-    sites_sharing,
-    thaw,
 )
-from .holders import shares_weight
-from .selectors import stored_targets
-from .targets import NOTES, Model, Site, Target, derives_from, join, plain_modules, targets_of
+from .targets import Site, Target, join, targets_of
 
 
 def score_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -115,103 +103,3 @@ def baked_state_dict(model: nn.Module) -> dict[str, Any]:
         is_unmasked_tensor = isinstance(value, Tensor) and key not in baked
         state[key] = gathered(value.detach()) if is_unmasked_tensor else baked.get(key, value)
     return state
-
-
-def remove(model: Model) -> Model:
-    """Make every mask permanent and leave plain modules that hold W ⊙ H, in place.
-
-    Classes, parameter objects, ties and ``requires_grad`` are as they were before masking, except
-    that a weight is untied from owners that did not have its mask. Above a parametrization that
-    cannot hold W ⊙ H, such as ``spectral_norm``, a constant mask stays.
-    """
-    for target, masking, mask in _masks_to_take_off(model):
-        site = next(site for site in target.sites if site.masking is masking)
-        sites = [*sites_sharing(site), *(s for s in target.sites if s.masking is masking)]
-        bake(list(dict.fromkeys(sites)), mask, not target.is_masked_alike or shares_weight(masking))
-    _clean_up(model)
-    return model
-
-
-def to_prune(model: Model) -> Model:
-    """Convert every mask to torch's own ``weight_orig`` and ``weight_mask`` form, in place."""
-    masked = _masks_to_take_off(model)
-    for target, _, _ in masked:
-        if any(len(site.chain) > 1 for site in target.sites):
-            raise ValueError(
-                f"{target.name} has another parametrization, which torch's pruning does not "
-                "support; use torchprune_ds.remove"
-            )
-    sites = [(s, mask) for t, masking, mask in masked for s in t.sites if s.masking is masking]
-    for site, _ in sites:
-        detach(site)
-    _clean_up(model)
-    for site, mask in sites:
-        prune.custom_from_mask(site.module, site.attribute, mask)
-    pruned = {site.module for site, _ in sites}
-    for module in model.modules():
-        if isinstance(module, nn.MultiheadAttention) and module.out_proj in pruned:
-            module.register_forward_pre_hook(_refresh_out_proj)
-    keep_save_pretrained_right(model)
-    return model
-
-
-def _refresh_out_proj(attention: nn.MultiheadAttention, inputs: object) -> None:
-    """Attention reads its output layer's weights without calling it, so torch's hook never runs."""
-    for hook in pruning_hooks(attention.out_proj).values():
-        hook(attention.out_proj, inputs)
-
-
-def _masks_to_take_off(model: nn.Module) -> list[tuple[Target, Masking, Tensor]]:
-    targets = [target for target in changeable_targets(model) if target.site.masking is not None]
-    found = []
-    for target, mask in current_masks(targets):
-        # The owners of a tied tensor may have been masked one by one.
-        for masking in dict.fromkeys(filter(None, (site.masking for site in target.sites))):
-            found.append(
-                (target, masking, mask if masking is target.site.masking else masking.mask)
-            )
-    return found
-
-
-def changeable_targets(model: nn.Module) -> list[Target]:
-    """The targets, if the masks among them can be changed in place."""
-    targets = stored_targets(model)
-    for target in targets:
-        if target.site.masking is not None:
-            check_changeable(target.site)
-    return targets
-
-
-def _clean_up(model: nn.Module) -> None:
-    for target in targets_of(model):
-        for site in target.sites:
-            drop_marker(site)
-            thaw(site)
-    for module in plain_modules(model).values():
-        vars(module).pop(NOTES, None)
-        if getattr(vars(module).get("save_pretrained"), "func", None) is _save_pretrained:
-            del module.save_pretrained
-
-
-def keep_save_pretrained_right(model: nn.Module) -> None:
-    """Hugging Face would reload a live state dict as a model with freshly random weights."""
-    for module in plain_modules(model).values():
-        if derives_from(module, "PreTrainedModel") and prune.is_pruned(module):
-            guard_save_pretrained(module)
-
-
-def guard_save_pretrained(model: nn.Module) -> None:
-    vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
-
-
-def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
-    """Write the baked weights for ``from_pretrained``, and the live state for resuming."""
-    if state_dict is None:
-        state_dict = baked_state_dict(model) | model.state_dict()
-    elif any(".parametrizations." in key or key.endswith("_orig") for key in state_dict):
-        # From the given values: they may be an average, or have been gathered on this rank alone.
-        baker = nn.ModuleList([model])
-        baker.forward = lambda: baked_state_dict(model)
-        given = {f"0.{key}": value for key, value in state_dict.items()}
-        state_dict = functional_call(baker, given, tie_weights=False) | state_dict
-    return type(model).save_pretrained(model, *args, state_dict=state_dict, **kwargs)

@@ -88,6 +88,8 @@ def _new_class(plain: type[nn.Module], names: list[str]) -> type:
         for name, chain in self.parametrizations.items():
             if prefix + name in state and chain.is_tensor:
                 key = f"{prefix}parametrizations.{name}.original"
+                if key not in state:
+                    Site(self, name).note(reloaded=True)
                 state.setdefault(key, state.pop(prefix + name))
         plain._load_from_state_dict(self, state, prefix, *args)
 

@@ -1,5 +1,6 @@
 """``layer.weight`` is computed at each read, so a write into it would vanish. This refuses it."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import Tensor
 from .._compat import PassesForTensor, inside_torch_func, without_subclass_hooks
 
 _OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__ipow__", "__imod__"}
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 # These end in an underscore, but leave the values alone.
 _HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
 
 
-class MaskedWeight(PassesForTensor):
+class MaskedWeight(PassesForTensor):  # type: ignore[metaclass]
     """Its views and its ``data`` refuse writes too. Every other result is a plain tensor."""
 
     @classmethod
@@ -48,7 +50,7 @@ def _holds_one(value: object) -> bool:
 def _writes(func: Callable[..., Any]) -> bool:
     name = getattr(func, "__name__", "")
     if name.endswith("__"):
-        return name in _OPERATORS or func == Tensor.data.__set__
+        return name in _OPERATORS or func == _SET_DATA
     return name.endswith("_") and name not in _HARMLESS
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..patterns.selection import as_mask, check_same_shape
 from ..sharding import is_sharded, reshard
 from .axes import Embedding, holds_experts, is_bias
-from .targets import Site, Target, group_ties, plain_modules, sites_of, targets_of
+from .targets import Site, Target, group_ties, is_quantised, plain_modules, sites_of, targets_of
 
 Rule = str | type[nn.Module] | Callable[[str, nn.Module], bool]
 Selector = Rule | Iterable[Rule] | None
@@ -110,19 +110,12 @@ def check_not_offloaded(model: nn.Module) -> None:
         raise ValueError("the model is offloaded; put masks on, or take them off, before that")
 
 
-def _is_quantised(tensor: Tensor) -> bool:
-    # Torchao wraps its storage in what looks like floats, and bitsandbytes converts in place later.
-    libraries = {cls.__module__.partition(".")[0] for cls in type(tensor).__mro__}
-    wrapped = bool(libraries & {"torchao", "bitsandbytes", "optimum", "quanto"})
-    return wrapped or tensor.is_quantized or (tensor.is_floating_point() and tensor.itemsize == 1)
-
-
 def check_tensor(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} is lazy; run one forward pass to give it a shape")
-    if _is_quantised(tensor):
+    if is_quantised(tensor):
         raise TypeError(f"{name} is quantised; mask the model first, and quantise it after remove")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}; only dense tensors can be masked")

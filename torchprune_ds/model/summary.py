@@ -10,7 +10,7 @@ from ..console import text_table
 from ..sharding import gathered
 from .export import current_masks
 from .selectors import usual_targets
-from .targets import Target, targets_of
+from .targets import Target, is_readable, targets_of
 
 HEADER = ("tensor", "shape", "kept", "entries", "density")
 
@@ -88,8 +88,7 @@ def summary(model: nn.Module) -> Summary:
 
 def _row(target: Target, mask: Tensor | None) -> Row:
     weight = gathered(target.site.weight.detach())
-    # An offloaded weight has no values here.
-    if not weight.is_meta:
+    if is_readable(weight):
         mask = weight != 0 if mask is None else mask & (weight != 0)
     kept = weight.numel() if mask is None else int(mask.count_nonzero())
     return Row(target.name, tuple(weight.shape), kept, weight.numel())

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
 from .._compat import own_parameters, plain_name, pruning_hooks, unwrap
+from ..kernels.bits import unpack_bits
 from ..masking.base import Masking
 from ..sharding import gathered
+from .fingerprints import Fingerprint
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# A module attribute made of built-in types only, so that a plain model's pickle never needs us.
+# A module attribute made of built-in types and tensors, so a plain model's pickle never needs us.
 NOTES = "_torchprune_ds"
 
 
@@ -53,6 +55,15 @@ class Site:
         return getattr(self.module, self.attribute + "_mask", None)
 
     @property
+    def baked_mask(self) -> Tensor | None:
+        """The mask that a ticket wrote into the tensor, less any zeros that were overwritten."""
+        if "baked" not in self.notes:
+            return None
+        weight = gathered(self.weight.detach())
+        mask = unpack_bits(self.notes["baked"]["bits"], weight.shape)
+        return mask.to(weight.device) | (weight != 0) if is_readable(weight) else mask
+
+    @property
     def originals(self) -> dict[str, Tensor]:
         """The stored tensors behind the attribute, by their keys in the module's state dict."""
         if not self.chain:
@@ -77,6 +88,10 @@ class Site:
     def notes(self) -> dict[str, Any]:
         """What we remember about the tensor. Reading leaves no trace on the module."""
         return vars(self.module).get(NOTES, {}).get(self.attribute, {})
+
+    def fingerprint_when_frozen(self, original: Tensor) -> Fingerprint | None:
+        noted = zip(self.originals.values(), self.notes.get("fingerprints", ()), strict=False)
+        return next((fingerprint for tensor, fingerprint in noted if tensor is original), None)
 
     def note(self, **facts: Any) -> None:
         vars(self.module).setdefault(NOTES, {}).setdefault(self.attribute, {}).update(facts)
@@ -124,7 +139,20 @@ class Target:
         if self.site.masking is not None:
             return self.site.masking.mask
         masks = (site.torch_mask for site in self.sites)
-        return next((mask != 0 for mask in masks if mask is not None), None)
+        found = next((mask != 0 for mask in masks if mask is not None), None)
+        return self.site.baked_mask if found is None else found
+
+
+def is_quantised(tensor: Tensor) -> bool:
+    # Torchao wraps its storage in what looks like floats, and bitsandbytes converts in place later.
+    libraries = {cls.__module__.partition(".")[0] for cls in type(tensor).__mro__}
+    wrapped = bool(libraries & {"torchao", "bitsandbytes", "optimum", "quanto"})
+    return wrapped or tensor.is_quantized or (tensor.is_floating_point() and tensor.itemsize == 1)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values are at hand. An offloaded or quantised tensor's are not."""
+    return tensor.layout == torch.strided and not tensor.is_meta and not is_quantised(tensor)
 
 
 def derives_from(module: nn.Module, class_name: str) -> bool:

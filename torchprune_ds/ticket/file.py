@@ -1,5 +1,6 @@
 """The ticket file, as ``docs/ticket-format.md`` describes it. Nothing here touches a model."""
 
+import dataclasses
 import hashlib
 import json
 import math
@@ -12,17 +13,22 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from .. import trees
 from ..files import PathLike, replacing
+from ..model.fingerprints import PRECISIONS, Fingerprint, bytes_of
 from ..model.weights import DISTRIBUTIONS, Recipe
 
 FORMAT = "torchprune_ds.ticket"
-VERSION = 1
+VERSION = 2
 SECTIONS = ("manifest", "masks", "values")
 MAX_MANIFEST_BYTES = 1 << 24
-PRECISIONS = ("float32", "float16", "bfloat16")
+LIBRARIES = ("transformers", "timm")
+# The source of a tensor that is stored only where its mask keeps it.
+KEPT = "kept"
 
 Bytes = bytes | memoryview
 
@@ -65,20 +71,66 @@ class MaskEntry:
 
 @dataclass
 class TensorEntry:
-    """One tensor of the plain model. Exactly one of the last three fields is set."""
+    """One tensor of the plain model. It has exactly one of `recipe`, `fingerprint` and `data`."""
 
     name: str
     shape: torch.Size
     dtype: torch.dtype
     recipe: Recipe | None = None
-    fingerprints: list[int] | None = None
+    fingerprint: Fingerprint | None = None
     data: Bytes | None = field(default=None, repr=False)
+    # Whether `data` holds only the entries that the mask of this name keeps.
+    is_partial: bool = False
+
+    @property
+    def source(self) -> Recipe | list[int] | str | None:
+        if self.fingerprint is not None:
+            return self.fingerprint["checksums"]
+        return KEPT if self.is_partial else self.recipe
 
     def value(self) -> Tensor:
+        """The stored values. Those of a partial entry are flat."""
         assert self.data is not None
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        shape = (len(self.data) // self.dtype.itemsize,) if self.is_partial else self.shape
+        tensor = torch.empty(shape, dtype=self.dtype, device="cpu")
         bytes_of(tensor)[:] = self.data
         return tensor
+
+
+@dataclass
+class ExtraEntry:
+    """What one module's ``get_extra_state`` returned."""
+
+    name: str
+    data: Bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> "ExtraEntry":
+        return cls(name, safetensors.torch.save(trees.to_tensors(value, name)))
+
+    def value(self) -> Any:
+        try:
+            return trees.from_tensors(safetensors.torch.load(bytes(self.data)))
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise TicketError(f"{self.name} is damaged: {error}") from error
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that a ticket was made from."""
+
+    library: str
+    # A class of transformers, or a model name of timm.
+    architecture: str
+    # A Hub name or a folder, if the ticket needs weights from one.
+    name: str | None
+    revision: str | None
+    # The configuration or the arguments, as JSON.
+    settings: str = field(repr=False)
+
+    def __str__(self) -> str:
+        place = "@".join(filter(None, [self.name, self.revision]))
+        return f"{self.library} {self.architecture}" + (f" from {place}" if place else "")
 
 
 @dataclass
@@ -86,12 +138,16 @@ class Ticket:
     masks: list[MaskEntry]
     tensors: list[TensorEntry]
     metadata: dict[str, Any]
+    base: Base | None = None
+    extras: list[ExtraEntry] = field(default_factory=list)
+
+    @property
+    def needs_base(self) -> bool:
+        return any(entry.fingerprint for entry in self.tensors)
 
 
-def bytes_of(tensor: Tensor) -> memoryview:
-    """The values of a CPU tensor in flat order: its own memory, if it is contiguous."""
-    flat = tensor.detach().contiguous().view(-1)
-    return flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(bytearray())
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == "_extra_state"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -102,10 +158,9 @@ def write_ticket(ticket: Ticket, path: PathLike) -> None:
     """Either the whole new file is at `path` afterwards, or whatever was there before."""
     manifest = {
         "masks": [[m.name, list(m.shape), m.kept, len(m.data)] for m in ticket.masks],
-        "tensors": [
-            [t.name, list(t.shape), dtype_name(t.dtype), t.recipe or t.fingerprints]
-            for t in ticket.tensors
-        ],
+        "tensors": [[t.name, list(t.shape), dtype_name(t.dtype), t.source] for t in ticket.tensors],
+        "extras": [[extra.name, len(extra.data)] for extra in ticket.extras],
+        "base": ticket.base and dataclasses.asdict(ticket.base),
         "metadata": ticket.metadata,
     }
     text = json.dumps(manifest, separators=(",", ":"), allow_nan=False).encode()
@@ -114,7 +169,7 @@ def write_ticket(ticket: Ticket, path: PathLike) -> None:
     sections = [
         np.frombuffer(zlib.compress(text, 9), np.uint8),
         _join(ticket.masks),
-        _join([tensor for tensor in ticket.tensors if tensor.data is not None]),
+        _join([tensor for tensor in ticket.tensors if tensor.data is not None] + ticket.extras),
     ]
     header = {"format": FORMAT, "version": str(VERSION), "sha256": _checksum(sections)}
     with replacing(path) as temporary:
@@ -148,6 +203,8 @@ def read_ticket(path: PathLike) -> Ticket:
         raise TicketError(f"{path} is damaged: its checksum does not match")
     try:
         manifest = json.loads(_inflate(sections[0], MAX_MANIFEST_BYTES, "the manifest"))
+        if header["version"] == "1":
+            return _from_version_1(manifest, *sections[1:])
         return _parse(manifest, *sections[1:])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise TicketError(f"{path} has a malformed manifest: {error}") from error
@@ -156,10 +213,10 @@ def read_ticket(path: PathLike) -> Ticket:
 def _check_header(header: dict[str, str], path: PathLike) -> None:
     if header.get("format") != FORMAT:
         raise TicketError(f"{path} is a safetensors file but not a ticket")
-    if header.get("version") != str(VERSION):
+    if header.get("version") not in ("1", str(VERSION)):
         raise TicketError(
             f"{path} has format version {header.get('version')!r}, and this release reads "
-            f"version {VERSION}; upgrade torchprune_ds"
+            f"up to version {VERSION}; upgrade torchprune_ds"
         )
 
 
@@ -196,23 +253,49 @@ def _parse(manifest: Any, mask_bytes: Bytes, value_bytes: Bytes) -> Ticket:
         mask = MaskEntry(name, _shape(shape), kept, masks.take(size))
         _require(_is_count(kept) and kept <= mask.shape.numel(), "a kept count is out of range")
         ticket.masks.append(mask)
+    masked = {mask.name: mask for mask in ticket.masks}
     for name, shape, dtype, source in manifest["tensors"]:
         entry = TensorEntry(name, _shape(shape), vars(torch).get(dtype))  # type: ignore[arg-type]
         _require(isinstance(entry.dtype, torch.dtype), f"unknown dtype {dtype!r}")
         if source is None:
             entry.data = values.take(entry.shape.numel() * entry.dtype.itemsize)
+        elif source == KEPT:
+            _require(masked[name].shape == entry.shape, "a tensor's shape is not its mask's")
+            entry.data = values.take(masked[name].kept * entry.dtype.itemsize)
+            entry.is_partial = True
         elif isinstance(source, list):
             _require(len(source) == len(PRECISIONS), "a fingerprint has the wrong length")
-            entry.fingerprints = source
+            entry.fingerprint = Fingerprint(dtype=entry.dtype, checksums=source)
         else:
             _require(dtype in PRECISIONS, "a seeded tensor has an unknown precision")
             entry.recipe = _recipe(source)
         ticket.tensors.append(entry)
-    for names in ([m.name for m in ticket.masks], [t.name for t in ticket.tensors]):
+    ticket.extras = [ExtraEntry(name, values.take(size)) for name, size in manifest["extras"]]
+    ticket.base = None if manifest["base"] is None else _base(manifest["base"])
+    for entries in (ticket.masks, ticket.tensors, ticket.extras):
+        names = [entry.name for entry in entries]
         _require(all(isinstance(name, str) for name in names), "a name is not a string")
         _require(len(set(names)) == len(names), "a name occurs twice")
     _require(not masks.rest and not values.rest, "the file holds undeclared bytes")
     return ticket
+
+
+def _from_version_1(manifest: Any, mask_bytes: Bytes, value_bytes: Bytes) -> Ticket:
+    """It names no base, and lists extra state among its tensors."""
+    ticket = _parse(manifest | {"extras": [], "base": None}, mask_bytes, value_bytes)
+    for entry in [t for t in ticket.tensors if is_extra_state(t.name) and t.data is not None]:
+        ticket.tensors.remove(entry)
+        ticket.extras.append(ExtraEntry.of(entry.name, entry.value()))
+    return ticket
+
+
+def _base(fields: Any) -> Base:
+    base = Base(**fields)
+    _require(base.library in LIBRARIES, "the base's library is unknown")
+    texts = base.architecture, base.name or "", base.revision or "", base.settings
+    _require(all(isinstance(text, str) for text in texts), "the base is malformed")
+    _require(isinstance(json.loads(base.settings), dict), "the base's settings are malformed")
+    return base
 
 
 def _shape(sizes: Any) -> torch.Size:

@@ -1,52 +1,89 @@
 """From a ticket onto a model, and off again. Every check precedes the first change."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .._compat import unwrap
 from ..files import PathLike
+from ..kernels.bits import unpack_bits
 from ..masking.base import FixedMask
 from ..masking.learned import LearnedMask
 from ..model.attach import attach, check_changeable, detach, drop_marker, freeze, thaw
-from ..model.export import changeable_targets, keep_save_pretrained_right
+from ..model.baked import bake_reversibly, check_reversible, unbake, unbaked
+from ..model.fingerprints import DTYPES, has_fingerprint
+from ..model.pretrained import keep_save_pretrained_right
+from ..model.removal import changeable_targets
 from ..model.selectors import check_maskable, stored_targets
 from ..model.targets import Model, Site, Target
 from ..model.weights import draw
 from .file import Ticket, TicketError, dtype_name, read_ticket
-from .identity import DTYPES, distinct_tensors, has_fingerprint
+from .state import set_extras, split_state
 
 
 def load_ticket(model: Model, path: PathLike) -> Model:
     """Restore a saved result in `model`, in place.
 
-    A plain model gets fixed masks and no scores, and keeps its base weights: load another ticket
-    to switch tasks, or call :func:`unload_ticket`. A double-scored model gets scores that give the
-    ticket's masks, ready for more training. A seeded ticket also overwrites the weights.
+    A plain model stays plain and holds W ⊙ H. The values that were removed are kept aside: load
+    another ticket to switch tasks, or call :func:`unload_ticket`. A double-scored model gets scores
+    that give the ticket's masks, ready for more training.
 
     Raises:
         TicketError: if the file is damaged, or was made for another architecture or other weights.
             The model is then unchanged.
     """
-    ticket = read_ticket(path)
-    targets = {target.name: target for target in stored_targets(model)}
-    for target in targets.values():
-        check_changeable(target.site)
-    tensors = distinct_tensors(model)
-    _check_architecture(ticket, targets, tensors)
-    live = _checked_live_methods(ticket, targets)
-    _check_base(ticket, tensors | _root(model).notes.get("base", {}))
-    bits = [mask.bits() for mask in ticket.masks]
+    return apply_ticket(model, read_ticket(path))
 
+
+def check_fit(model: nn.Module, ticket: Ticket) -> None:
+    """Whether the model has the ticket's architecture, and its base's weights under any other."""
+    targets = stored_targets(model)
+    tensors, extras = split_state(model)
+    _check_architecture(ticket, {target.name: target for target in targets}, tensors, extras)
+    sites, overwritten = _sites_by_tensor(targets), _root(model).notes.get("base", {})
+    for entry in ticket.tensors:
+        if entry.fingerprint is None:
+            continue
+        tensor, site = tensors[entry.name], sites.get(id(tensors[entry.name]))
+        tensor = overwritten.get(
+            entry.name, tensor if site is None or site.beneath else unbaked(site)
+        )
+        if not has_fingerprint(tensor, entry.fingerprint):
+            hint = "load the base model that it was made from"
+            if entry.dtype != tensor.dtype:
+                hint += f", in float32 or {dtype_name(entry.dtype)}"
+            raise _mismatch(ticket, f"other weights: {entry.name} differs; {hint}")
+
+
+def apply_ticket(model: Model, ticket: Ticket) -> Model:
+    targets = {target.name: target for target in stored_targets(model)}
+    for name, target in targets.items():
+        check_changeable(target.site)
+        check_reversible(name, target.site)
+    check_fit(model, ticket)
+    live = _checked_live_methods(ticket, targets)
+    (tensors, extras), sites = split_state(model), _sites_by_tensor(list(targets.values()))
+    bits = {mask.name: mask.bits() for mask in ticket.masks}
+    base_extras = _root(model).notes.get("extras") or copy.deepcopy(extras)
+    _set_extras_or_none(model, {extra.name: extra.value() for extra in ticket.extras}, extras)
+
+    _root(model).forget("extras")
     unload_ticket(model)
-    _write_tensors(ticket, model, list(targets.values()), tensors, is_live=bool(live))
-    for entry, packed in zip(ticket.masks, bits, strict=True):
-        target = targets[entry.name]
-        weight = target.site.weight
-        fixed = FixedMask(packed.to(weight.device), entry.shape)
+    _root(model).note(extras=base_extras, base=_write_tensors(ticket, tensors, bits))
+    _take_note(ticket, tensors, sites, is_live=bool(live))
+    for name, packed in bits.items():
+        site = targets[name].site
+        fixed = FixedMask(packed.to(site.weight.device), site.weight.shape)
         if live:
-            live[entry.name].restart(weight, fixed.mask)
+            live[name].restart(site.weight, fixed.mask)
+        elif site.chain:
+            # The stored tensors of another parametrization may be unable to hold W ⊙ H.
+            attach(targets[name].sites, fixed)
         else:
-            attach(target.sites, fixed)
+            bake_reversibly(targets[name], packed)
+            freeze(site)
     for budget in {method.budget for method in live.values() if method.budget is not None}:
         budget.renew()
     keep_save_pretrained_right(model)
@@ -56,22 +93,28 @@ def load_ticket(model: Model, path: PathLike) -> Model:
 def unload_ticket(model: Model) -> Model:
     """Take fixed masks off and put back what the last :func:`load_ticket` overwrote, in place.
 
-    Weights that a seeded ticket drew stay, and so do live masks.
+    Live masks stay. So do the weights of a ticket that was a whole model from a seed.
     """
-    for target in changeable_targets(model):
-        for site in target.sites:
-            if isinstance(site.masking, FixedMask):
-                detach(site)
-                drop_marker(site)
-            if site.notes.get("loaded"):
-                site.forget("trained", "loaded")
-                thaw(site)
+    targets = changeable_targets(model)
+    for target in targets:
+        check_reversible(target.name, target.site)
+    for site in (site for target in targets for site in target.sites):
+        unbake(site)
+        if isinstance(site.masking, FixedMask):
+            detach(site)
+            drop_marker(site)
+            site.forget("fingerprints")
+        if site.notes.get("loaded"):
+            site.forget("trained", "loaded", "fingerprints")
+            thaw(site)
     if base := _root(model).notes.get("base"):
-        tensors = distinct_tensors(model)
+        tensors, _ = split_state(model)
         with torch.no_grad():
             for key, value in base.items():
                 tensors[key].copy_(value)
-    _root(model).forget("base")
+    set_extras(model, _root(model).notes.get("extras", {}))
+    _root(model).forget("base", "extras")
+    keep_save_pretrained_right(model)
     return model
 
 
@@ -80,25 +123,46 @@ def _root(model: nn.Module) -> Site:
     return Site(unwrap(model), "")
 
 
+def _sites_by_tensor(targets: list[Target]) -> dict[int, Site]:
+    return {id(t): target.site for target in targets for t in target.site.originals.values()}
+
+
+def _set_extras_or_none(model: nn.Module, extras: dict[str, Any], current: dict[str, Any]) -> None:
+    """A module may refuse its extra state, so this comes first, and is undone if one does."""
+    current = copy.deepcopy(current)
+    try:
+        set_extras(model, extras)
+    except BaseException:
+        set_extras(model, current)
+        raise
+
+
 @torch.no_grad()
 def _write_tensors(
-    ticket: Ticket,
-    model: nn.Module,
-    targets: list[Target],
-    tensors: dict[str, Tensor],
-    is_live: bool,
-) -> None:
-    sites = {id(t): target.site for target in targets for t in target.site.originals.values()}
-    base = {}
+    ticket: Ticket, tensors: dict[str, Tensor], bits: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Returns the values to put back."""
+    overwritten, needs_base = {}, ticket.needs_base
     for entry in ticket.tensors:
         tensor = tensors[entry.name]
-        site = sites.get(id(tensor))
+        if entry.data is not None or (entry.recipe is not None and needs_base):
+            overwritten[entry.name] = tensor.detach().to("cpu", copy=True)
         if entry.recipe is not None:
             tensor.copy_(draw(entry.recipe, entry.shape).to(entry.dtype))
+        elif entry.is_partial:
+            mask = unpack_bits(bits[entry.name].to(tensor.device), entry.shape)
+            tensor[mask] = entry.value().to(tensor)
         elif entry.data is not None:
-            base[entry.name] = tensor.detach().to("cpu", copy=True)
             tensor.copy_(entry.value())
-        if site is None:
+    return overwritten
+
+
+def _take_note(
+    ticket: Ticket, tensors: dict[str, Tensor], sites: dict[int, Site], is_live: bool
+) -> None:
+    """Remember where each parameter came from, for the next ticket that is saved."""
+    for entry in ticket.tensors:
+        if (site := sites.get(id(tensors[entry.name]))) is None:
             continue
         if entry.recipe is not None:
             site.note(recipe=entry.recipe)
@@ -108,14 +172,20 @@ def _write_tensors(
             site.note(loaded=True)
             if entry.data is None:
                 freeze(site)
-    _root(model).note(base=base)
+            if entry.fingerprint is not None and not site.beneath:
+                site.note(fingerprints=[entry.fingerprint])
+
+
+def _mismatch(ticket: Ticket, problem: str) -> TicketError:
+    origin = "" if ticket.base is None else f". It was made from {str(ticket.base)!r}"
+    return TicketError(f"the ticket is for {problem}{origin}")
 
 
 def _check_architecture(
-    ticket: Ticket, targets: dict[str, Target], tensors: dict[str, Tensor]
+    ticket: Ticket, targets: dict[str, Target], tensors: dict[str, Tensor], extras: dict[str, Any]
 ) -> None:
     def refuse(problem: str) -> TicketError:
-        return TicketError(f"the ticket is for another architecture: {problem}")
+        return _mismatch(ticket, f"another architecture: {problem}")
 
     def check(name: str, shape: torch.Size, tensor: Tensor | None) -> None:
         if tensor is None:
@@ -132,20 +202,12 @@ def _check_architecture(
     for name in tensors:
         if name not in known:
             raise refuse(f"it has no {name}")
+    if odd := sorted(extras.keys() ^ {extra.name for extra in ticket.extras}):
+        raise refuse(f"only one of it and the model has {odd[0]}")
     for mask in ticket.masks:
         target = targets.get(mask.name)
         check(mask.name, mask.shape, None if target is None else target.site.weight)
         check_maskable(mask.name, targets[mask.name].site)
-
-
-def _check_base(ticket: Ticket, tensors: dict[str, Tensor]) -> None:
-    for entry in ticket.tensors:
-        tensor = tensors[entry.name]
-        if entry.fingerprints is not None and not has_fingerprint(tensor.detach(), entry):
-            hint = "load the base model that it was made from"
-            if entry.dtype != tensor.dtype:
-                hint += f", in float32 or {dtype_name(entry.dtype)}"
-            raise TicketError(f"the ticket is for other weights: {entry.name} differs; {hint}")
 
 
 def _checked_live_methods(ticket: Ticket, targets: dict[str, Target]) -> dict[str, LearnedMask]:

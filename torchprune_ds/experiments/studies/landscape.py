@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...architectures import mlp
 from ...model.summary import summary
 from ...model.weights import init_weights
 from ...scoring import double_score, edge_popup
 from ...training.evaluation import evaluate
 from ...training.loop import fit
 from ..data import Splits, TensorBatches
-from ..models import mlp
 from ..runs import Report, mean_and_spread, new_figure
 from .setup import Setup
 

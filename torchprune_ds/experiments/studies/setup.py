@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ... import __version__
+from ...architectures import mlp
 from ...console import Bar
 from ...model.summary import summary
 from ...model.weights import init_weights
@@ -14,7 +15,6 @@ from ...training.evaluation import evaluate
 from ...training.loop import fit
 from ..data import SAMPLE, Splits, TensorBatches, load_images, tuning_splits
 from ..extraction import usable_device
-from ..models import mlp
 from ..runs import Runs
 
 
