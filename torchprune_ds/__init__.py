@@ -12,11 +12,13 @@ from .model.export import baked_state_dict, masks, score_parameters
 from .model.removal import remove, to_prune
 from .model.summary import Summary, summary
 from .model.weights import init_weights
+from .optim.optimizer import make_optimizer
 from .patterns.selection import double_score_mask, scores_for_mask, top_k_mask
 from .scoring import apply_masks, double_score, edge_popup, global_unstructured
 from .ticket import TicketError, from_ticket, load_ticket, read_ticket, save_ticket, unload_ticket
 from .training.evaluation import Metrics, evaluate
-from .training.loop import History, Hook, State, fit
+from .training.loop import fit
+from .training.state import History, Hook, State
 
 __version__ = "0.1.0"
 
@@ -40,6 +42,7 @@ __all__ = [
     "global_unstructured",
     "init_weights",
     "load_ticket",
+    "make_optimizer",
     "masks",
     "methods",
     "read_ticket",

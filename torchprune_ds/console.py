@@ -33,8 +33,8 @@ class Bar:
     def __init__(self, progress: Progress, description: str, total: int | None) -> None:
         self.progress, self.task = progress, progress.add_task(description, total=total)
 
-    def advance(self) -> None:
-        self.progress.advance(self.task)
+    def advance(self, steps: int = 1) -> None:
+        self.progress.advance(self.task, steps)
 
     def describe(self, description: str) -> None:
         self.progress.update(self.task, description=description)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .model.summary import summary
 from .patterns.selection import as_mask
-from .training.loop import History
+from .training.state import History
 
 MAX_LEGEND_ENTRIES = 8
 MAX_PIXELS = 1024

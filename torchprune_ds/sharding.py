@@ -1,9 +1,10 @@
 """The little that differs when a model runs in several processes."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -60,9 +61,23 @@ def local(tensor: Tensor) -> Tensor:
 
 def part_of(whole: Tensor, like: "DTensor") -> Tensor:
     """This rank's part of `whole`, were it sharded as `like` is."""
+    return local(sharded_as(like, whole))
+
+
+def sharded_as(like: "DTensor", whole: Tensor) -> "DTensor":
     from torch.distributed.tensor import distribute_tensor
 
-    return local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def zeros_by_row(like: Tensor, shape: torch.Size) -> Tensor:
+    """Zeros whose first axis is that of `like`, and is sharded as it is."""
+    if not is_sharded(like):
+        return like.new_zeros(shape)
+    from torch.distributed.tensor import zeros
+
+    mesh, placements = like.device_mesh, like.placements
+    return zeros(shape, dtype=like.dtype, device_mesh=mesh, placements=placements).to(like.device)
 
 
 def sum_over(groups: Sequence["dist.ProcessGroup"], device: torch.device, values: Tensor) -> Tensor:
@@ -110,6 +125,16 @@ class Ranks:
         if wrapper is not None:
             self.groups = [wrapper.process_group]
         self.device = compute_device(next(model.parameters(), torch.empty(0)))
+        self.index, self.count = (dist.get_rank(), dist.get_world_size()) if self.groups else (0, 1)
+        # For a backward pass whose gradients need not be averaged yet.
+        self.without_sync: Any = contextlib.nullcontext if wrapper is None else wrapper.no_sync
+
+    def collect(self, value: Any) -> list[Any]:
+        """Each rank's `value`."""
+        values = [value] * self.count
+        if self.groups:
+            dist.all_gather_object(values, value)
+        return values
 
     def sum(self, values: list[float]) -> list[float]:
         if not self.groups:

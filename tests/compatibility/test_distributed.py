@@ -12,7 +12,7 @@ def test_ddp_and_fsdp_match_one_process(tmp_path):
         port = server.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(TESTS)}
     output = run_python(*torchrun, TESTS / "scripts/distributed.py", tmp_path, env=environment)
     assert output.count("ok") == 2
 

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import assert_equal, masked_by_hand, unchanged
+from support import assert_equal, masked_by_hand, tiny_gpt2, unchanged
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -147,13 +147,6 @@ def test_timm(name):
     check_module(model, torch.randn(1, 3, 160, 160), max_examples=2)
 
 
-def tiny_gpt2():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 20, "n_positions": 16}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.5)
-    return transformers.GPT2LMHeadModel(config).eval()
-
-
 def test_hugging_face():
     transformers = pytest.importorskip("transformers")
     tokens = torch.randint(20, (2, 5))
@@ -186,24 +179,3 @@ def test_gpt2_masks_conv1d_skips_its_tied_head_and_generates():
     assert_equal(
         model.generate(prompt, **options), masked_by_hand(plain, masks).generate(prompt, **options)
     )
-
-
-@pytest.mark.parametrize(
-    "mask",
-    [
-        lambda model, _: tds.double_score(model),
-        lambda model, _: tds.to_prune(tds.double_score(model)),
-        lambda _, layer: tds.global_unstructured([(layer, "weight")], amount=0.5),
-        lambda _, layer: tds.DoubleScorePruning.apply(layer, "weight"),
-    ],
-)
-def test_save_pretrained_reloads_with_the_masked_logits(mask, tmp_path):
-    model, tokens = tiny_gpt2(), torch.tensor([[3, 4]])
-    mask(model, model.transformer.h[0].mlp.c_fc)
-    model.save_pretrained(tmp_path / "live")
-    model.save_pretrained(tmp_path / "baked", state_dict=tds.baked_state_dict(model))
-    model.save_pretrained(tmp_path / "given", state_dict=model.state_dict())
-    for folder in ("live", "baked", "given"):
-        reloaded = type(model).from_pretrained(tmp_path / folder)
-        torch.testing.assert_close(reloaded(tokens).logits, model(tokens).logits)
-    assert "save_pretrained" not in vars(tds.remove(model))

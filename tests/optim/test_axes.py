@@ -2,20 +2,10 @@
 
 import pytest
 import torch
+from support import Conv1D
 from torch import nn
 
 import torchprune_ds as tds
-
-
-class Conv1D(nn.Module):
-    """As GPT-2's."""
-
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(inputs, outputs))
-
-    def forward(self, x):
-        return x @ self.weight
 
 
 class Experts(nn.Module):

@@ -8,8 +8,7 @@ from torch import nn
 import torchprune_ds as tds
 from torchprune_ds import kernels
 from torchprune_ds.kernels.contract import ScoreStep
-from torchprune_ds.optim.damping import Damper
-from torchprune_ds.optim.scores import default_optimizers
+from torchprune_ds.optim import damping
 
 BATCHES = batches_of((2, 5, 5))
 
@@ -18,19 +17,21 @@ def test_the_damper_levels_the_dominant_directions():
     rotation = torch.linalg.qr(torch.randn(30, 30)).Q
     strengths = torch.tensor([20.0, 8.0] + [1.0] * 28)
     ones = torch.ones(500, 30)
-    damper = Damper(30, 1.0, ones, lambda products: products)
-    for step in range(1, 50):
-        grad, damping = torch.randn(500, 30) * strengths @ rotation, damper.at(step, ones)
+    damping.begin(state := {}, 30, 1.0, ones.device)
+    for state["step"] in range(1, 50):
+        grad, damp = torch.randn(500, 30) * strengths @ rotation, damping.prepare(state, ones)
         average, rates = torch.zeros(500, 30), ScoreStep(0, 0, 0, 0, 0)
         update = kernels.implementation(ones).update_scores
-        update(ones.clone(), grad, average, torch.ones(500), rates, damping)
+        update(ones.clone(), grad, average, torch.ones(500), rates, damp)
+        damping.finish(state, damp, lambda products: products)
     sizes = (average @ rotation.T).std(0)
     assert sizes.min() > 0.7 and sizes.max() < 1.4
 
 
 @pytest.mark.parametrize("variant", ["portable", "channels_last", "compiled", "hooked"])
-def test_fit_takes_the_same_steps_on_every_path(variant):
-    model = tds.double_score(tds.init_weights(small_cnn(), 0), exclude="0.bias")
+@pytest.mark.parametrize("start", ["random", "dense"])
+def test_fit_takes_the_same_steps_on_every_path(variant, start):
+    model = tds.double_score(tds.init_weights(small_cnn(), 0), exclude="0.bias", start=start)
     twin = runner = copy.deepcopy(model)
     tds.fit(model, BATCHES, epochs=1)
     if variant == "channels_last":
@@ -69,17 +70,8 @@ def test_a_long_fit_leaves_a_dense_start_alone_where_there_is_no_gradient():
     torch.testing.assert_close(tds.score_parameters(layer), before)
 
 
-@pytest.mark.parametrize(
-    ("start", "normalised", "base_rate"),
-    [("random", False, 0.012), ("dense", True, 0.012), ("dense", False, 0.002)],
-)
-def test_the_default_rate(start, normalised, base_rate):
-    model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3) if normalised else nn.LayerNorm(3))
-    (optimizer,) = default_optimizers(tds.double_score(model, start=start), None, None, steps=100)
-    assert optimizer.param_groups[0]["lr"] == pytest.approx(base_rate / 10)
-
-
 def test_the_damper_takes_its_qr_off_mps():
-    damper = Damper(30, 1.0, torch.ones(1), lambda products: products.as_subclass(PretendMps))
-    basis = damper.at(2, torch.ones(5, 30)).basis
+    damping.begin(state := {"step": 2}, 30, 1.0, torch.device("cpu"))
+    state["products"] = state["products"].as_subclass(PretendMps)
+    basis = damping.prepare(state, torch.ones(5, 30)).basis
     torch.testing.assert_close((basis @ basis.T).as_subclass(torch.Tensor), torch.eye(9))

@@ -1,5 +1,6 @@
 """Run under torchrun with two ranks: DDP and FSDP2 against one process on the joined batch."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support import Conv1D, Interrupt, assert_equal
 from torch import nn
+from torch.distributed.checkpoint import state_dict as stock
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 import torchprune_ds as tds
@@ -15,20 +18,10 @@ import torchprune_ds as tds
 dist.init_process_group("gloo")
 RANK = dist.get_rank()
 MESH = dist.init_device_mesh("cpu", (2,))
+FULL = stock.StateDictOptions(full_state_dict=True)
 INPUTS = torch.randn(6, 16, 7, generator=torch.Generator().manual_seed(0))
 JOINED = [(x, x[:, :3].argmax(1)) for x in INPUTS]
 LOCAL = [(x[RANK::2], y[RANK::2]) for x, y in JOINED]
-
-
-class Conv1D(nn.Module):
-    """As in GPT-2: FSDP splits this matrix by its inputs."""
-
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(inputs, outputs))
-
-    def forward(self, x):
-        return x @ self.weight
 
 
 def plain():
@@ -62,10 +55,10 @@ def by_hand(model, batches):
                 scores -= 0.05 * scores.grad
 
 
-def own_loop(model, batches):
+def own_loop(model, batches, optimizer=None):
     with torch.no_grad():
         model(INPUTS[0])
-    optimizer = torch.optim.SGD(tds.score_parameters(model), 0.05)
+    optimizer = optimizer or torch.optim.SGD(tds.score_parameters(model), 0.05)
     for x, y in batches:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
@@ -97,6 +90,45 @@ for wrap in (nn.parallel.DistributedDataParallel, shard, shard_the_root, shard_a
     for amount in (None, 0.7):
         for train in (by_hand, own_loop, with_fit):
             check(wrap, amount, train)
+
+
+def check_resuming(wrap, start):
+    """Accumulation, clipping and steering agree with one process. Both checkpoints are exact."""
+    options = {"epochs": 3, "accumulate": 2, "max_grad_norm": 0.1, "keep_best": True}
+    single, whole, first, second = (
+        build(None, start=start, keep_trainable="2.bias") for _ in range(4)
+    )
+    tds.fit(single, JOINED * 3, validation=JOINED, **options)
+    tds.fit(wrap(whole), LOCAL * 3, validation=LOCAL, **options)
+    assert tds.summary(whole).density < 1
+    torch.testing.assert_close(tds.baked_state_dict(whole), tds.baked_state_dict(single))
+    options["checkpoint"] = Path(sys.argv[1], f"{wrap.__name__}-{start}")
+    with pytest.raises(KeyboardInterrupt):
+        tds.fit(
+            wrap(first), LOCAL * 3, validation=LOCAL, hooks=[Interrupt("after_step", 12)], **options
+        )
+    dist.barrier()
+    tds.fit(wrap(second), LOCAL * 3, validation=LOCAL, **options)
+    assert_equal(full_state(second), full_state(whole))
+
+    models = [wrap(build(None, start=start)) for _ in range(2)]
+    optimizers = [tds.make_optimizer(model, steps=12)[0] for model in models]
+    own_loop(models[0], LOCAL, optimizers[0])
+    state, optimizer_state = stock.get_state_dict(models[0], optimizers[0], options=FULL)
+    given = copy.deepcopy({"model_state_dict": state, "optim_state_dict": optimizer_state})
+    stock.set_state_dict(models[1], optimizers[1], **given, options=FULL)
+    for model, optimizer in zip(models, optimizers, strict=True):
+        own_loop(model, LOCAL, optimizer)
+    assert_equal(*map(full_state, models))
+
+
+def full_state(model):
+    return stock.get_model_state_dict(model, options=FULL)
+
+
+for wrap in (nn.parallel.DistributedDataParallel, shard):
+    for start in ("random", "dense"):
+        check_resuming(wrap, start)
 
 sharded = shard(build(None))
 assert all(p.to_local().numel() < p.numel() for p in sharded.parameters()), "T is sharded too"

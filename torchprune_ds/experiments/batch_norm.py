@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from ..model.parametrized import masking_once
-from ..optim.scores import BatchNorm
 from ..training.batches import Objective
 from ..training.evaluation import in_mode
+
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
 def recompute_batch_norm(model: nn.Module, batches: Iterable[Any], limit: int = 100) -> None:

@@ -14,9 +14,9 @@ from torch import nn
 
 from ..console import progress_bar
 from ..files import replacing
+from ..model.fingerprints import bytes_of
 from ..model.weights import init_weights
-from ..optim.scores import WEIGHT_LR, score_lr
-from ..ticket.file import bytes_of
+from ..optim.optimizer import WEIGHT_LR, score_lr
 from ..training.batches import LossFn, map_tensors
 from ..training.evaluation import evaluate
 from ..training.loop import fit, planned_steps

@@ -70,9 +70,12 @@ class Kernels(Protocol):
         self,
         scores: Tensor,
         grad: Tensor,
-        average: Tensor,
+        average: Tensor | None,
         variance: Tensor,
         step: ScoreStep,
         damping: Damping | None,
     ) -> None:
-        """An Adam step on ``|S|``. The leading axes, which `variance` has too, count the rows."""
+        """An Adam step on ``|S|``. The leading axes, which `variance` has too, count the rows.
+
+        Without an `average` there is no momentum.
+        """

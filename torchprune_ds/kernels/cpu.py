@@ -110,21 +110,24 @@ def score_gradient(grad: Tensor, weight: Tensor, selection: Tensor, channels_las
 def update_scores(
     scores: Tensor,
     grad: Tensor,
-    average: Tensor,
+    average: Tensor | None,
     variance: Tensor,
     step: ScoreStep,
     damping: Damping | None,
 ) -> None:
     size, rows, last = scores.numel(), variance.numel(), has_channels_last(scores)
     by_row = scores.is_contiguous() or (last and variance.dim() == 1)
+    # With a variance for each entry, any order of memory will do that the two share.
+    if variance.shape == scores.shape and scores.dim() > 1:
+        by_row = variance.stride() == scores.stride() and (by_row or last)
     by_column = not by_row and scores.dim() == variance.dim() + 1 and scores.mT.is_contiguous()
-    if not (by_row or by_column) or average.stride() != scores.stride():
+    if not (by_row or by_column) or (average is not None and average.stride() != scores.stride()):
         portable.update_scores(scores, grad, average, variance, step, damping)
         return
     if by_column and damping is not None:
         grad = portable.damped(scores, grad, damping)
     grad, width, threads = in_layout_of(scores, grad), size // rows, threads_for(size)
-    tensors = (_address(tensor, size) for tensor in (scores, grad, average))
+    tensors = (0 if t is None else _address(t, size) for t in (scores, grad, average))
     adam = (*tensors, variance.data_ptr()), (*map(float, step), VARIANCE_FLOOR)
     if by_column:
         outputs = variance.shape[-1]

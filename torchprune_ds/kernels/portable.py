@@ -106,16 +106,18 @@ def damped(scores: Tensor, grad: Tensor, damping: Damping) -> Tensor:
 def update_scores(
     scores: Tensor,
     grad: Tensor,
-    average: Tensor,
+    average: Tensor | None,
     variance: Tensor,
     step: ScoreStep,
     damping: Damping | None,
 ) -> None:
     grad = grad if damping is None else damped(scores, grad, damping)
     slope = torch.where(scores < 0, -grad, grad)
-    squares = slope.square().reshape(*variance.shape, -1).mean(-1)
+    squares = slope.square()
+    if variance.shape != scores.shape:
+        squares = squares.reshape(*variance.shape, -1).mean(-1)
     variance.lerp_(squares + VARIANCE_FLOOR, 1 - step.variance_decay)
-    average.lerp_(slope, 1 - step.momentum)
+    average = slope if average is None else average.lerp_(slope, 1 - step.momentum)
     scale = variance.rsqrt().view(variance.shape + (1,) * (scores.dim() - variance.dim()))
     scores.abs_().mul_(1 - step.pull).add_(step.pull * step.centre)
     scores.addcmul_(average, scale, value=-step.rate).clamp_(min=0)

@@ -54,7 +54,7 @@ class LearnedMask(Masking):
             selection.check_same_shape("competitors", competitors, "the tensor", sizes)
             rivals = starts.laid_out_like(sizes, competitors.detach())
         elif amount is None:
-            rivals = starts.draw_competitors(sizes, generator)
+            rivals = starts.default_competitors(sizes)
         scores = starts.draw_scores(sizes, self._by_unit(start), rivals, generator)
         if competitors is not None and not self.warm_start:
             scores *= competitors.detach().abs().float().median() / starts.THRESHOLD

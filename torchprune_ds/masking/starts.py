@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,8 +44,18 @@ def laid_out_like(weight: Tensor, values: Tensor) -> Tensor:
     return torch.empty_like(weight, dtype=torch.float32).copy_(values)
 
 
-def draw_competitors(weight: Tensor, generator: torch.Generator | None) -> Tensor:
-    return laid_out_like(weight, _uniform(weight, SPREAD, generator))
+def default_competitors(weight: Tensor) -> Tensor:
+    """Uniform draws that depend on the size alone, so that no checkpoint has to hold them.
+
+    Only their sorted order matters to a mask. Stored checkpoints need these to stay as they are,
+    and NumPy guarantees PCG64's raw stream.
+    """
+    if weight.is_meta:
+        return torch.empty_like(weight, dtype=torch.float32)
+    size, (low, high) = weight.numel(), around_threshold(SPREAD)
+    words = np.random.PCG64(size).random_raw(-(-size // 2)).astype("<u8", copy=False).view("<u4")
+    values = words[:size].astype(np.float32) * np.float32((high - low) / 2**32) + np.float32(low)
+    return laid_out_like(weight, torch.from_numpy(values).view(weight.shape))
 
 
 def draw_scores(

@@ -12,9 +12,10 @@ from ..model.targets import targets_of
 from ..patterns.amounts import Amount
 from ..scoring import apply_masks
 from ..training.batches import LossFn
-from ..training.loop import Hook, State, fit
+from ..training.loop import fit
+from ..training.state import Hook, State
 from .counts import sizes_of, total_kept
-from .shared import Batches, Found, top_survivors, working_copy
+from .shared import Batches, Found, take_hooks, top_survivors, working_copy
 
 
 class _Snapshot(Hook):
@@ -55,7 +56,7 @@ def imp(
     keep, remaining = total_kept(targets, amount), sum(sizes_of(targets).values())
     masks = {t.name: torch.ones_like(t.site.weight, dtype=torch.bool) for t in targets}
     snapshot = _Snapshot(start, rewind_step)
-    hooks = [snapshot, *fit_options.pop("hooks", ())]
+    hooks = take_hooks(snapshot, fit_options)
     while True:
         trained = apply_masks(copy.deepcopy(start), masks, train_weights=True)
         fit(trained, batches, epochs=epochs, loss_fn=loss_fn, hooks=hooks, **fit_options)

@@ -9,14 +9,15 @@ from ..masking.base import Masking
 from ..masking.straight_through import straight_through
 from ..model.attach import attach
 from ..model.selectors import Selector
-from ..optim.scores import WEIGHT_LR
+from ..optim.optimizer import WEIGHT_LR
 from ..patterns.amounts import Amount
 from ..patterns.entries import SIGNED_ENTRIES
 from ..patterns.selection import selected
 from ..training.batches import LossFn
-from ..training.loop import Hook, State, fit
+from ..training.loop import fit
+from ..training.state import Hook, State
 from .counts import cubic_density, even_budgets
-from .shared import Batches, Found, working_copy
+from .shared import Batches, Found, take_hooks, working_copy
 
 
 class _Moving(Masking):
@@ -72,7 +73,7 @@ def movement(
     for target, layer in zip(targets, layers, strict=True):
         attach(target.sites, layer)
     groups.append({"params": [layer.scores for layer in layers], "lr": lr})
-    hooks = [_Tighten(layers, warmup), *fit_options.pop("hooks", ())]
+    hooks = take_hooks(_Tighten(layers, warmup), fit_options)
     optimizer = torch.optim.Adam(groups, fused=True)
     fit(
         twin,

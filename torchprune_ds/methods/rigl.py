@@ -10,9 +10,10 @@ from ..optim.schedules import cosine_decay
 from ..patterns.amounts import Amount, check_positive
 from ..patterns.selection import top_k_mask
 from ..training.batches import LossFn
-from ..training.loop import Hook, State, fit
+from ..training.loop import fit
+from ..training.state import Hook, State
 from .counts import check_fraction, layer_budgets, sizes_of, total_kept
-from .shared import Batches, Found, Rewirable, among, working_copy
+from .shared import Batches, Found, Rewirable, among, take_hooks, working_copy
 
 
 class _Rig(Hook):
@@ -65,6 +66,6 @@ def rigl(
     budgets = layer_budgets(sizes_of(targets), shares, total_kept(targets, amount))
     generator = generator_for(seed)
     layers = [Rewirable(target, budgets[target.name], generator) for target in targets]
-    hooks = [_Rig(layers, interval, drop, end), *fit_options.pop("hooks", ())]
+    hooks = take_hooks(_Rig(layers, interval, drop, end), fit_options)
     fit(twin, batches, epochs=epochs, loss_fn=loss_fn, hooks=hooks, **fit_options)
     return Found(twin, model)

@@ -10,9 +10,10 @@ from ..model.selectors import Selector
 from ..patterns.amounts import Amount
 from ..patterns.selection import top_k_mask
 from ..training.batches import LossFn
-from ..training.loop import Hook, State, fit
+from ..training.loop import fit
+from ..training.state import Hook, State
 from .counts import check_fraction, layer_budgets, sizes_of, total_kept
-from .shared import Batches, Found, Rewirable, among, noise_like, working_copy
+from .shared import Batches, Found, Rewirable, among, noise_like, take_hooks, working_copy
 
 
 class _Evolve(Hook):
@@ -59,6 +60,6 @@ def set_(
     budgets = layer_budgets(sizes_of(targets), shares, total_kept(targets, amount))
     generator = generator_for(seed)
     layers = [Rewirable(target, budgets[target.name], generator) for target in targets]
-    hooks = [_Evolve(layers, drop, generator), *fit_options.pop("hooks", ())]
+    hooks = take_hooks(_Evolve(layers, drop, generator), fit_options)
     fit(twin, batches, epochs=epochs, loss_fn=loss_fn, hooks=hooks, **fit_options)
     return Found(twin, model)

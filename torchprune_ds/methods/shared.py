@@ -16,6 +16,7 @@ from ..model.targets import Target, targets_of
 from ..patterns.selection import global_top_k_masks, top_k_mask
 from ..scoring import apply_masks
 from ..training.batches import Objective, batch_size
+from ..training.state import Hook
 
 Masks = dict[str, Tensor]
 Batches = Iterable[Any]
@@ -40,11 +41,19 @@ def working_copy(
 ) -> tuple[nn.Module, list[Target]]:
     """A copy of `model`, and the tensors to prune in it."""
     for target in targets_of(model):
-        if target.site.masking is not None or target.site.torch_mask is not None:
+        if target.site.masking is not None or target.mask is not None:
             raise ValueError(f"{target.name} is already masked; start from the plain model")
     names = {target.name for target in choose(model, include, exclude)[0]}
     twin = copy.deepcopy(model)
     return twin, [target for target in targets_of(twin) if target.name in names]
+
+
+def take_hooks(own: Hook, fit_options: dict[str, Any]) -> list[Hook]:
+    """A method's hook, and then the user's, which leave `fit_options`."""
+    for option in ("checkpoint", "keep_best", "patience"):
+        if fit_options.get(option):
+            raise ValueError(f"this method's schedule must run from start to end; drop {option}")
+    return [own, *fit_options.pop("hooks", ())]
 
 
 def noise_like(tensor: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -1,1 +1,1 @@
-"""The optimizers and schedule that ``fit`` uses by default. docs/training.md gives reasons."""
+"""The optimizer and schedule of ``make_optimizer``. docs/training.md gives the reasons."""

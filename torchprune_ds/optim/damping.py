@@ -2,9 +2,11 @@
 
 A layer's inputs share a mean and a few strong components, so most of every gradient pushes whole
 rows of scores to and fro together. Levelling those directions gives the others a larger step.
+They are the top right singular vectors of the gradients, tracked by subspace iteration.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,34 +25,38 @@ RENEW_EVERY = 16
 SMALL_WEIGHT = 0.03
 
 
-class Damper:
-    """Tracks the top right singular vectors of one matrix's gradients by subspace iteration."""
+def begin(state: dict[str, Any], width: int, weight_size: float, device: torch.device) -> None:
+    """Add to the optimizer's `state` for a matrix with `width` inputs."""
+    generator = torch.Generator().manual_seed(0)
+    shape = min(DIRECTIONS + 1, width), width
+    start = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    basis = torch.linalg.qr(start.T).Q.T.contiguous().to(device)
+    state.update(basis=basis, products=torch.zeros_like(basis), shrink=basis.new_zeros(len(basis)))
+    state["weight_floor"] = (SMALL_WEIGHT * weight_size) ** 2 + VARIANCE_FLOOR
 
-    def __init__(
-        self, width: int, weight_size: float, like: Tensor, total: Callable[[Tensor], Tensor]
-    ) -> None:
-        """`total` adds a tensor up over the ranks that hold the matrix's other rows."""
-        generator = torch.Generator().manual_seed(0)
-        shape = min(DIRECTIONS + 1, width), width
-        start = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        self.basis = torch.linalg.qr(start.T).Q.T.contiguous().to(like.device)
-        self.products = torch.zeros_like(self.basis)
-        self.shrink = self.basis.new_zeros(len(self.basis))
-        self.floor, self.total = (SMALL_WEIGHT * weight_size) ** 2 + VARIANCE_FLOOR, total
 
-    def at(self, step: int, weight: Tensor) -> Damping:
-        """What to apply at this step. Steps count from 1."""
-        if 1 < step <= EARLY_STEPS or step % RENEW_EVERY == 0:
-            self._renew(self.total(self.products))
-        observing = step < EARLY_STEPS or step % OBSERVE_EVERY == 0
-        products = self.products.mul_(MEMORY) if observing else None
-        return Damping(weight, self.floor, self.basis, self.shrink, products)
+def prepare(state: dict[str, Any], weight: Tensor) -> Damping:
+    """What to apply at ``state["step"]``, which counts from 1."""
+    step = state["step"]
+    if 1 < step <= EARLY_STEPS or step % RENEW_EVERY == 0:
+        _renew(state)
+    observing = step < EARLY_STEPS or step % OBSERVE_EVERY == 0
+    observed = torch.zeros_like(state["basis"]) if observing else None
+    return Damping(weight, state["weight_floor"], state["basis"], state["shrink"], observed)
 
-    def _renew(self, products: Tensor) -> None:
-        # Without a floor, rounding noise would choose the directions that the gradient lacks.
-        floor = 1e-3 * products.norm(dim=1).max() + 1e-15
-        tall = (products + floor * self.basis).T.to(float64_device(products))
-        basis, triangle = (factor.to(products.device) for factor in torch.linalg.qr(tall))
-        energy = triangle.diagonal().abs().clamp(min=floor)
-        self.basis = (basis * torch.where(triangle.diagonal() < 0, -1, 1)).T.contiguous()
-        self.shrink = 1 - (energy.min() / energy).sqrt()
+
+def finish(state: dict[str, Any], damping: Damping, total: Callable[[Tensor], Tensor]) -> None:
+    """`total` adds a tensor up over the ranks that hold the matrix's other rows."""
+    if damping.products is not None:
+        state["products"].mul_(MEMORY).add_(total(damping.products))
+
+
+def _renew(state: dict[str, Any]) -> None:
+    products = state["products"]
+    # Without a floor, rounding noise would choose the directions that the gradient lacks.
+    floor = 1e-3 * products.norm(dim=1).max() + 1e-15
+    tall = (products + floor * state["basis"]).T.to(float64_device(products))
+    basis, triangle = (factor.to(products.device) for factor in torch.linalg.qr(tall))
+    energy = triangle.diagonal().abs().clamp(min=floor)
+    state["basis"] = (basis * torch.where(triangle.diagonal() < 0, -1, 1)).T.contiguous()
+    state["shrink"] = 1 - (energy.min() / energy).sqrt()

@@ -57,9 +57,12 @@ class Objective:
         self.arguments = inspect.signature(unwrap(model).forward).parameters
         self.device = compute_device(next(model.parameters(), torch.empty(0)))
 
+    def on_device(self, batch: Any) -> Any:
+        return map_tensors(lambda tensor: moved(tensor, self.device), batch)
+
     def split(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """The model's positional and keyword arguments and the target, on the model's device."""
-        batch = map_tensors(lambda tensor: moved(tensor, self.device), batch)
+        batch = self.on_device(batch)
         if isinstance(batch, tuple | list) and len(batch) > 1:
             *inputs, target = batch
             if len(inputs) == 1 and isinstance(inputs[0], dict):

@@ -43,6 +43,13 @@ class Tally:
             self.correct += outcome.grades[0]
             self.labelled += outcome.grades[1]
 
+    def state(self) -> list[Any]:
+        return [self.loss, self.size, int(self.correct), int(self.labelled)]
+
+    def restore(self, state: list[Any]) -> None:
+        loss, self.size, self.correct, self.labelled = state
+        self.loss = None if loss is None else loss.to(self.ranks.device)
+
     def result(self) -> Metrics:
         if self.loss is None:
             raise ValueError("there are no batches to evaluate")

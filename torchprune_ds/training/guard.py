@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,8 @@ MAX_GRADIENT = 1e18
 class StepGuard:
     """Every rank reaches the same verdict. It is read on the host, so a device survives it."""
 
-    def __init__(
-        self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], ranks: Ranks
-    ) -> None:
-        self.ranks, self.optimizers = ranks, optimizers
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
+        self.ranks, self.optimizer = ranks, optimizer
         stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
         self.buffers = [
             (module, name)
@@ -45,19 +43,23 @@ class StepGuard:
                     buffer.data.resize_as_(value).copy_(value)
             raise
 
-    def check_forward(self, loss: Tensor) -> None:
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def checked_loss(self, loss: Tensor) -> float:
+        value = loss.item()
         self._require(
-            math.isfinite(loss.item()), "the loss is NaN or infinite; check the data and the rate"
+            math.isfinite(value), "the loss is NaN or infinite; check the data and the rate"
         )
         if self.variances:
             self._require(
                 self._sum_below(math.inf, [getattr(*place) for place in self.variances]),
                 "a running variance is NaN or infinite; check the data",
             )
+        return value
 
     def check_gradients(self) -> None:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        grads = [p.grad for group in groups for p in group["params"]]
+        grads = [parameter.grad for parameter in self.parameters()]
         self._require(
             self._sum_below(MAX_GRADIENT, [local(grad) for grad in grads if grad is not None]),
             "a gradient is NaN, infinite or too large to square; check the data, and the loss for "

@@ -1,80 +1,31 @@
-"""The one training loop."""
+"""The one training loop, as its callers see it."""
 
 import contextlib
-import itertools
+import copy
+import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..console import progress_bar
-from ..model.summary import summary
-from ..optim.schedules import rate_factor
-from ..optim.scores import ScoreOptimizer, default_optimizers
+from ..files import PathLike, check_writable
+from ..optim.optimizer import MaskOptimizer, make_optimizer
+from ..optim.schedules import WarmupDecay
 from ..patterns.amounts import check_positive
 from ..sharding import Ranks
 from .batches import LossFn, Objective
-from .evaluation import Tally, evaluate, in_mode
-from .guard import StepGuard
+from .best import Best, Monitor
+from .evaluation import evaluate, in_mode
+from .feed import Feed, Randomness, length_of
+from .run import Run
+from .state import History, Hook, State
+from .update import Updater
 
 LABEL_SMOOTHING = 0.1
 # What an epoch is taken to be if the batches have no length.
 USUAL_EPOCH = 500
-
-
-@dataclass
-class History:
-    """One value an epoch. Accuracies stay empty unless the task is classification."""
-
-    loss: list[float] = field(default_factory=list)
-    accuracy: list[float] = field(default_factory=list)
-    validation_loss: list[float] = field(default_factory=list)
-    validation_accuracy: list[float] = field(default_factory=list)
-    density: dict[str, list[float]] = field(default_factory=dict)
-
-
-@dataclass
-class State:
-    """What a :class:`Hook` sees. `step` and `epoch` count those that are complete."""
-
-    model: nn.Module
-    optimizers: list[torch.optim.Optimizer]
-    epochs: int
-    # None during the first epoch over batches that have no length.
-    steps_per_epoch: int | None
-    step: int = 0
-    epoch: int = 0
-    skip_update: bool = False
-    history: History = field(default_factory=History)
-
-    @property
-    def total_steps(self) -> int | None:
-        return self.steps_per_epoch and self.steps_per_epoch * self.epochs
-
-    @property
-    def known_progress(self) -> float:
-        """The fraction of training that is done."""
-        if self.total_steps is None:
-            raise ValueError("this schedule needs batches with a length, or steps_per_epoch")
-        return self.step / self.total_steps
-
-
-class Hook:
-    """Subclass this and override any method to take part in :func:`fit`."""
-
-    def before_step(self, state: State) -> None:
-        """Before the forward pass."""
-
-    def after_backward(self, state: State) -> None:
-        """The gradients are ready. Set ``state.skip_update`` to leave this update out."""
-
-    def after_step(self, state: State) -> None:
-        """After the update."""
-
-    def after_epoch(self, state: State) -> None:
-        """After validation, with ``state.history`` up to date."""
 
 
 def fit(
@@ -88,6 +39,13 @@ def fit(
     weight_lr: float | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     steps_per_epoch: int | None = None,
+    accumulate: int = 1,
+    max_grad_norm: float | None = None,
+    autocast: torch.dtype | None = None,
+    keep_best: bool = False,
+    patience: int | None = None,
+    monitor: Monitor = "loss",
+    checkpoint: PathLike | None = None,
     hooks: Sequence[Hook] = (),
     progress: bool = True,
 ) -> History:
@@ -104,12 +62,18 @@ def fit(
         loss_fn: called as ``loss_fn(output, target)``. The default is the model's own loss if it
             returns one, and otherwise cross-entropy with label smoothing of 0.1.
         validation: batches to evaluate after every epoch.
-        lr: the peak rate of the scores, or of the weights if there are no scores. For scores it
-            defaults to 0.012 / √steps, or a sixth of that after a dense or given start in a model
-            without BatchNorm.
-        weight_lr: the peak rate of every other trainable parameter, by default 0.001.
-        optimizer: your own, in place of those two. Its rates are the peaks, and are restored.
-        steps_per_epoch: end an epoch after this many batches, drawing on from where the last ended.
+        lr: the peak rate of the scores, as in :func:`make_optimizer`.
+        weight_lr: the peak rate of every other trainable parameter, likewise.
+        optimizer: your own, in place of that one. Its rates are the peaks, and are restored.
+        steps_per_epoch: end an epoch after this many updates, drawing on from where the last ended.
+        accumulate: the batches in one update. Each counts by its number of examples.
+        max_grad_norm: clip the joint norm of all the gradients to this.
+        autocast: ``torch.bfloat16`` or ``torch.float16``, for mixed precision in training.
+        keep_best: leave the model as it was after the epoch with the best validation result.
+        patience: stop after this many epochs without a better one, and keep the best.
+        monitor: that result, ``"loss"`` or ``"accuracy"``.
+        checkpoint: a file to write after every epoch and on Ctrl-C. If it exists, training resumes
+            from it, and ends as it would have without the break.
         hooks: :class:`Hook` objects.
         progress: show a bar if there is a terminal or a notebook.
 
@@ -117,7 +81,8 @@ def fit(
         RuntimeError: if a loss or a gradient is not finite. The model is then as it was before
             that step.
     """
-    check_positive(epochs=epochs, steps_per_epoch=steps_per_epoch)
+    check_positive(epochs=epochs, steps_per_epoch=steps_per_epoch, accumulate=accumulate)
+    check_positive(patience=patience)
     for label, data in (
         ("batches", None if steps_per_epoch else batches),
         ("validation", validation),
@@ -128,121 +93,69 @@ def fit(
             )
     if optimizer is not None and (lr is not None or weight_lr is not None):
         raise ValueError("give either an optimizer or learning rates, not both")
-    ranks, steps = Ranks(model), planned_steps(batches, epochs, steps_per_epoch)
-    optimizers = [optimizer] if optimizer else default_optimizers(model, lr, weight_lr, steps)
-    state = State(model, optimizers, epochs, steps_per_epoch or _length(batches))
+    if monitor not in ("loss", "accuracy"):
+        raise ValueError(f'monitor must be "loss" or "accuracy", got {monitor!r}')
+    best = Best(monitor, patience) if keep_best or patience else None
+    if best is not None and validation is None:
+        raise ValueError("keep_best and patience need validation batches")
+    ranks, path = Ranks(model), None if checkpoint is None else check_writable(checkpoint)
+    if optimizer is None:
+        steps = planned_steps(batches, epochs, steps_per_epoch, accumulate)
+        optimizer, _ = make_optimizer(model, steps, lr=lr, weight_lr=weight_lr)
     objective = Objective(model, loss_fn, LABEL_SMOOTHING)
-    guard = StepGuard(model, optimizers, ranks)
-    with (
-        in_mode(model, training=True),
-        torch.enable_grad(),
-        _peak_rates(optimizers) as peaks,
-        progress_bar("training", state.total_steps, progress) as bar,
-    ):
-        for epoch_batches in itertools.islice(_epochs(batches, steps_per_epoch), epochs):
-            tally = Tally(ranks)
-            for batch in epoch_batches:
-                for owner, group, peak in peaks:
-                    for_scores = isinstance(owner, ScoreOptimizer)
-                    group["lr"] = peak * rate_factor(state.step, state.total_steps, for_scores)
-                _step(state, objective, guard, batch, tally, hooks)
-                bar.advance()
-            bar.describe(_end_epoch(state, tally, validation, loss_fn))
-            for hook in hooks:
-                hook.after_epoch(state)
+    updater = Updater(objective, optimizer, ranks, autocast, max_grad_norm)
+    state = State(model, [optimizer], epochs, steps_per_epoch or _steps_in(batches, accumulate))
+    feed = Feed(batches, None if path is None else Randomness(batches, ranks.device))
+    validate = (
+        None if validation is None else functools.partial(evaluate, model, validation, loss_fn)
+    )
+    with in_mode(model, training=True), torch.enable_grad(), _scheduled(optimizer) as scheduler:
+        settings = {
+            "epochs": epochs,
+            "batches": length_of(batches),
+            "steps_per_epoch": steps_per_epoch,
+            "accumulate": accumulate,
+            "max_grad_norm": max_grad_norm,
+            "autocast": str(autocast),
+            "monitor": best and monitor,
+            "patience": patience,
+            "optimizer": type(optimizer).__name__,
+            "rates": [float(rate) for rate in scheduler.base_lrs],
+            "ranks": ranks.count,
+        }
+        run = Run(state, feed, updater, scheduler, hooks, validate, best, settings, path)
+        if path is not None and path.exists():
+            run.resume()
+        with progress_bar("training", state.total_steps, progress) as bar:
+            bar.advance(state.step)
+            run.train(bar)
     return state.history
 
 
-def _step(
-    state: State,
-    objective: Objective,
-    guard: StepGuard,
-    batch: Any,
-    tally: Tally,
-    hooks: Sequence[Hook],
-) -> None:
-    for hook in hooks:
-        hook.before_step(state)
-    with guard.restoring_buffers():
-        outcome = objective(batch)
-        # Even for a bad loss, since the other ranks wait in their own backward pass.
-        outcome.loss.backward()
-        guard.check_forward(outcome.loss)
-        state.skip_update = False
-        for hook in hooks:
-            hook.after_backward(state)
-        if not state.skip_update:
-            guard.check_gradients()
-    tally.add(outcome)
-    for optimizer in state.optimizers:
-        if not state.skip_update:
-            optimizer.step()
-        optimizer.zero_grad()
-    # Inside autocast, the next forward pass would reuse its casts of the old weights.
-    torch.clear_autocast_cache()
-    state.step += 1
-    for hook in hooks:
-        hook.after_step(state)
+def planned_steps(
+    batches: Iterable[Any], epochs: int, steps_per_epoch: int | None = None, accumulate: int = 1
+) -> int:
+    return epochs * (steps_per_epoch or _steps_in(batches, accumulate) or USUAL_EPOCH)
 
 
-def _end_epoch(
-    state: State, tally: Tally, validation: Iterable[Any] | None, loss_fn: LossFn | None
-) -> str:
-    """Bring the history up to date, and return a line for the progress bar."""
-    state.epoch += 1
-    state.steps_per_epoch = state.steps_per_epoch or state.step
-    history, metrics = state.history, tally.result()
-    history.loss.append(metrics.loss)
-    history.accuracy += [] if metrics.accuracy is None else [metrics.accuracy]
-    if validation is not None:
-        metrics = evaluate(state.model, validation, loss_fn)
-        history.validation_loss.append(metrics.loss)
-        history.validation_accuracy += [] if metrics.accuracy is None else [metrics.accuracy]
-    for name, density in summary(state.model).densities.items():
-        history.density.setdefault(name, []).append(density)
-    return f"epoch {state.epoch}/{state.epochs}, {metrics}"
-
-
-def planned_steps(batches: Iterable[Any], epochs: int, steps_per_epoch: int | None = None) -> int:
-    return epochs * (steps_per_epoch or _length(batches) or USUAL_EPOCH)
-
-
-def _length(batches: Iterable[Any]) -> int | None:
-    # A DataLoader over an iterable dataset has __len__, but may raise from it.
-    with contextlib.suppress(TypeError):
-        return len(batches) or None  # type: ignore[arg-type]
-    return None
-
-
-def _epochs(batches: Iterable[Any], steps: int | None) -> Iterator[Iterable[Any]]:
-    def one_pass(index: int) -> Iterator[Any]:
-        # Without this, a DistributedSampler repeats its first order.
-        if hasattr(sampler := getattr(batches, "sampler", None), "set_epoch"):
-            sampler.set_epoch(index)  # type: ignore[union-attr]
-        count = 0
-        for count, batch in enumerate(batches, 1):  # noqa: B007
-            yield batch
-        if not count:
-            raise ValueError("batches is empty, or was used up before training ended")
-
-    passes = map(one_pass, itertools.count())
-    if steps is None:
-        return passes
-    stream = itertools.chain.from_iterable(passes)
-    return (itertools.islice(stream, steps) for _ in itertools.count())
+def _steps_in(batches: Iterable[Any], accumulate: int) -> int | None:
+    length = length_of(batches)
+    return length and -(-length // accumulate)
 
 
 @contextlib.contextmanager
-def _peak_rates(
-    optimizers: list[torch.optim.Optimizer],
-) -> Iterator[list[tuple[torch.optim.Optimizer, dict[str, Any], float]]]:
-    peaks = [(owner, group, group["lr"]) for owner in optimizers for group in owner.param_groups]
-    for optimizer in optimizers:
-        optimizer.zero_grad()
+def _scheduled(optimizer: torch.optim.Optimizer) -> Iterator[WarmupDecay]:
+    """A schedule that leaves no trace on the optimizer's rates."""
+    keys = "lr", "initial_lr"
+    rates = [{k: copy.copy(g[k]) for k in keys if k in g} for g in optimizer.param_groups]
+    # Ours comes with its warm-up begun, and has its peaks under "initial_lr".
+    for group in () if isinstance(optimizer, MaskOptimizer) else optimizer.param_groups:
+        group.pop("initial_lr", None)
+    optimizer.zero_grad()
     try:
-        yield peaks
+        yield WarmupDecay(optimizer, None)
     finally:
-        for optimizer in optimizers:
-            optimizer.zero_grad()
-        for _, group, peak in peaks:
-            group["lr"] = peak
+        optimizer.zero_grad()
+        for group, before in zip(optimizer.param_groups, rates, strict=False):
+            group.pop("initial_lr", None)
+            group.update(before)

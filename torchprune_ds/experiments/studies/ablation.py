@@ -15,7 +15,7 @@ from ...model.export import masks
 from ...model.targets import targets_of
 from ...patterns.selection import selected
 from ...scoring import double_score, edge_popup
-from ...training.loop import Hook, State
+from ...training.state import Hook, State
 from ..runs import Report, mean_and_spread, new_figure, spread
 from .setup import Setup
 

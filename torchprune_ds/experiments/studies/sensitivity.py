@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...interop.prune import DoubleScorePruning
-from ...optim.scores import score_lr
+from ...optim.optimizer import score_lr
 from ...scoring import double_score, edge_popup
 from ...training.loop import planned_steps
 from ..runs import Report, mean_and_spread, new_figure, plot_series

@@ -8,6 +8,7 @@ from .parallel import Team, share_of, threaded
 from .simd import pointer
 
 # The addresses of SCORES, GRAD, AVERAGE and VARIANCE; then a ScoreStep and the variance's floor.
+# AVERAGE is 0 where there is no momentum.
 Adam = tuple[tuple[int, ...], tuple[float, ...]]
 SCORES, GRAD, AVERAGE, VARIANCE = range(4)
 CHUNK = 2048
@@ -74,16 +75,16 @@ def _to_rates(adam: Adam, row: int, squares: Array) -> None:
 @vectorised
 def _step(adam: Adam, row: int, slopes: Array, rates: Array) -> None:
     _, momentum, _, pull, centre, floor = adam[1]
-    scores, average = (
-        _row(adam[0][SCORES], row, rates.size),
-        _row(adam[0][AVERAGE], row, rates.size),
-    )
+    scores = _row(adam[0][SCORES], row, rates.size)
     zero, kept, pulled = np.float32(0), np.float32(1 - pull), np.float32(pull * centre)
+    if adam[0][AVERAGE]:
+        average = _row(adam[0][AVERAGE], row, rates.size)
+        for i in range(rates.size):
+            slopes[i] = average[i] + np.float32(1 - momentum) * (slopes[i] - average[i])
+            # A dead unit's average would otherwise decay into the slow denormal range.
+            average[i] = zero if abs(slopes[i]) < np.float32(floor) else slopes[i]
     for i in range(rates.size):
-        mixed = average[i] + np.float32(1 - momentum) * (slopes[i] - average[i])
-        # A dead unit's average would otherwise decay into the slow denormal range.
-        average[i] = zero if abs(mixed) < np.float32(floor) else mixed
-        size = abs(scores[i]) * kept + pulled - rates[i] * mixed
+        size = abs(scores[i]) * kept + pulled - rates[i] * slopes[i]
         scores[i] = zero if size < 0 else size
 
 
@@ -121,7 +122,7 @@ def update_rows(
 def _update_entries(adam: Adam, size: int, buffers: Array, team: Team) -> None:
     (first, stop), (s, g, a, v) = share_of(size, CHUNK, team), adam[0]
     for i in range(first, stop, CHUNK):
-        chunk = (s + 4 * i, g + 4 * i, a + 4 * i, v + 4 * i), adam[1]
+        chunk = (s + 4 * i, g + 4 * i, a + 4 * i if a else a, v + 4 * i), adam[1]
         slopes, rates = buffers[team[0], 0, : stop - i], buffers[team[0], 1, : stop - i]
         _read_slopes(chunk, 0, slopes)
         np.square(slopes, rates)
@@ -131,7 +132,7 @@ def _update_entries(adam: Adam, size: int, buffers: Array, team: Team) -> None:
 
 @entry
 def update_entries(adam: Adam, size: int, threads: int) -> None:
-    """For rows of one entry, as in a bias."""
+    """For rows of one entry, as in a bias, and for a variance of each entry."""
     _update_entries((adam, size, np.empty((threads, 2, CHUNK), np.float32)), threads)
 
 
