@@ -103,7 +103,7 @@ def test_a_warm_start_gets_rmsprop():
 
 
 def gain(normalised, is_near, **options):
-    """The largest in half a run on a task that the weights solve already, or that half of them spoil."""
+    """Its peak on a task that the weights solve already, or that half of them spoil."""
     layers = nn.Linear(50, 50, bias=False), nn.BatchNorm1d(50) if normalised else nn.LayerNorm(50)
     model = nn.Sequential(*layers)
     teacher = copy.deepcopy(model).requires_grad_(False)

@@ -130,6 +130,14 @@ for wrap in (nn.parallel.DistributedDataParallel, shard):
     for start in ("random", "dense"):
         check_resuming(wrap, start)
 
+# Accelerate builds the optimizer first, and hands it the sharded parameters afterwards.
+single, sharded = build(0.7), build(0.7)
+optimizers = [tds.make_optimizer(model, steps=6)[0] for model in (single, sharded)]
+optimizers[1].param_groups[0]["params"] = tds.score_parameters(shard(sharded))
+own_loop(single, JOINED, optimizers[0])
+own_loop(sharded, LOCAL, optimizers[1])
+assert_equal(tds.masks(sharded), tds.masks(single))
+
 sharded = shard(build(None))
 assert all(p.to_local().numel() < p.numel() for p in sharded.parameters()), "T is sharded too"
 with pytest.raises(RuntimeError, match="baked_state_dict"):

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from support import TESTS, Interrupt, assert_equal, batches_of, small_mlp, unchanged
+from support import TESTS, Interrupt, Remembering, assert_equal, batches_of, small_mlp, unchanged
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -172,6 +172,14 @@ def test_a_file_for_another_run_is_refused_and_kept(tmp_path):
         assert path.read_bytes() == foreign
     with unchanged(model), pytest.raises(FileNotFoundError, match="no folder"):
         tds.fit(model, batches_of(), epochs=2, checkpoint=tmp_path / "missing/run")
+
+
+def test_extra_state_that_cannot_be_stored_is_refused_before_training(tmp_path):
+    model = Remembering({1})
+    weight = model.weight.detach().clone()
+    with pytest.raises(TypeError, match="_extra_state holds a set"):
+        tds.fit(model, batches_of(), epochs=1, checkpoint=tmp_path / "run")
+    assert_equal(model.weight, weight)
 
 
 def stored_run(start, **options):

@@ -17,6 +17,13 @@ from ..sharding import Ranks, gathered, is_sharded, sharded_as
 HEADER = {"format": "torchprune_ds.checkpoint", "version": "1"}
 
 
+def check_storable(model: nn.Module) -> None:
+    """Refuse now the extra state that would fail after the first epoch."""
+    for key, value in model.state_dict().items():
+        if not isinstance(value, Tensor):
+            trees.to_tensors(value, key)
+
+
 def write_checkpoint(content: dict[str, Any], path: PathLike, ranks: Ranks) -> None:
     """Call this on every rank, with whole tensors."""
     if ranks.index == 0:

@@ -15,7 +15,14 @@ from ..model.targets import targets_of
 from ..optim.schedules import WarmupDecay
 from ..sharding import is_sharded
 from .best import Best
-from .checkpoint import read_checkpoint, sharded_like, uninterrupted, whole, write_checkpoint
+from .checkpoint import (
+    check_storable,
+    read_checkpoint,
+    sharded_like,
+    uninterrupted,
+    whole,
+    write_checkpoint,
+)
 from .evaluation import Metrics, Tally
 from .feed import Feed
 from .state import History, Hook, State
@@ -42,6 +49,8 @@ class Run:
         self.tally = Tally(self.ranks)
         # The feed's position when everything was last in step, or None during a change.
         self.position: dict[str, Any] | None = None
+        if self.checkpoint is not None:
+            check_storable(self.state.model)
 
     def train(self, bar: Bar) -> None:
         state = self.state

@@ -4,7 +4,6 @@ Each library has a module with ``describe`` and ``build``. Neither library is im
 unless a model or a ticket needs it.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,10 +35,14 @@ def build(base: Base, **options: Any) -> nn.Module:
 def local_copies(base: Base) -> Iterator[tuple[Base, dict[str, Tensor]]]:
     """Each revision of `base` that is on this machine, with its tensors. Nothing is fetched."""
     for revision, folder in _folders(base.name):
-        # It may be incomplete, or hold only a pickle, or be for a class of the user's.
-        with contextlib.suppress(OSError, ValueError, RuntimeError, TypeError), torch.device("cpu"):
-            state = build(dataclasses.replace(base, name=str(folder), revision=None)).state_dict()
-            yield dataclasses.replace(base, revision=revision), state
+        try:
+            with torch.device("cpu"):
+                model = build(dataclasses.replace(base, name=str(folder), revision=None))
+        except Exception:
+            # It is incomplete, or holds only a pickle, or is for a class of the user's. The
+            # libraries raise many kinds of error for these, and none may cost the user a ticket.
+            continue
+        yield dataclasses.replace(base, revision=revision), model.state_dict()
 
 
 def _folders(name: str | None) -> list[tuple[str | None, Path]]:

@@ -38,7 +38,7 @@ def describe(model: Any) -> Base | None:
         architecture=prefix + kind.__name__,
         name=os.path.abspath(name) if os.path.isdir(name) else name or None,
         revision=None,
-        settings=json.dumps(settings),
+        settings=json.dumps(settings, default=lambda _: None),
     )
 
 
@@ -56,7 +56,7 @@ def build(base: Base, **options: Any) -> nn.Module:
     if base.name is None:
         return kind(config).to(options["dtype"])
     safe = {"use_safetensors": True, "trust_remote_code": False}
-    with _quietly():
+    with _quietly(hide_bars=os.path.isdir(base.name)):
         return kind.from_pretrained(
             base.name, config=config, ignore_mismatched_sizes=True, **safe, **options
         )
@@ -67,16 +67,17 @@ def _without_unsafe(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def _quietly(hide_bars: bool) -> Iterator[None]:
     """The library would warn of the missing tensors that the ticket is about to supply."""
     from transformers.utils import logging
 
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity, hide_bars = logging.get_verbosity(), hide_bars and logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    if hide_bars:
+        logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if had_bars:
+        if hide_bars:
             logging.enable_progress_bar()

@@ -22,10 +22,12 @@ def describe(model: Any) -> Base | None:
         return None
     import timm
 
+    # Older releases of timm do not remember a model's arguments.
+    arguments = getattr(timm.models, "get_model_args", lambda _: {"num_classes": model.num_classes})
     try:
         dtype = dtype_name(next(model.parameters()).dtype)
-        settings = json.dumps(timm.models.get_model_args(model) | {"dtype": dtype})
-    except TypeError:  # An argument such as a class, which a ticket does not name.
+        settings = json.dumps(arguments(model) | {"dtype": dtype})
+    except (TypeError, AttributeError):  # Such as a class for an argument, or no classifier.
         return None
     folder = config.get("file") if config.get("source") == "local-dir" else None
     return Base(
