@@ -7,6 +7,7 @@ import argparse
 import functools
 import itertools
 import statistics
+import tempfile
 from pathlib import Path
 
 import torch
@@ -14,12 +15,12 @@ from timing import show
 from torch import nn
 
 import torchprune_ds as tds
+from torchprune_ds.architectures import conv_net
 from torchprune_ds.experiments import Splits, TensorBatches, load_images, mlp
 from torchprune_ds.experiments.data import Preprocessing
-from torchprune_ds.experiments.models import conv_net
 from torchprune_ds.experiments.runs import Runs, mean_and_spread
 from torchprune_ds.experiments.studies.landscape import sine_splits
-from torchprune_ds.optim.scores import score_lr
+from torchprune_ds.optim.optimizer import score_lr
 
 SEEDS = range(3)
 GRID = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -160,6 +161,79 @@ def own_loop(optimizer, decay, seed):
     }
 
 
+def smoothed_loss(model, x, y):
+    return nn.functional.cross_entropy(model(x), y, label_smoothing=0.1)
+
+
+def loader_of(seed):
+    x, y = arrays("fashion")[:2]
+    order = torch.utils.data.RandomSampler(y, generator=torch.Generator().manual_seed(seed))
+    sampler = torch.utils.data.BatchSampler(order, 128, drop_last=False)
+    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), None, sampler=sampler)
+
+
+def in_own_loop(model, seed, epochs):
+    loader = loader_of(seed)
+    optimizer, scheduler = tds.make_optimizer(model, steps=epochs * len(loader))
+    for batch in itertools.chain.from_iterable([loader] * epochs):
+        optimizer.zero_grad()
+        smoothed_loss(model, *batch).backward()
+        optimizer.step()
+        scheduler.step()
+
+
+def in_lightning(model, seed, epochs):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch):
+            return smoothed_loss(model, *batch)
+
+        def configure_optimizers(self):
+            optimizer, scheduler = tds.make_optimizer(self, self.trainer.estimated_stepping_batches)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, barebones=True)
+    trainer.fit(Task(), loader_of(seed))
+
+
+def in_trainer(model, seed, epochs):
+    import transformers
+
+    class Task(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x, labels):
+            return {"loss": smoothed_loss(model, x, labels)}
+
+    def collate(indices):
+        return {"x": x[indices], "labels": y[indices]}
+
+    x, y = arrays("fashion")[:2]
+    settings = {"num_train_epochs": epochs, "per_device_train_batch_size": 128, "seed": seed}
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(folder, **settings, **quiet)
+        tds.interop.Trainer(Task(), arguments, collate, range(len(y))).train()
+
+
+LOOPS = {"own loop": in_own_loop, "Lightning": in_lightning, "Trainer": in_trainer}
+
+
+def other_loop(loop, seed):
+    _, build, epochs = TASKS[MLP]
+    model = tds.double_score(tds.init_weights(build(), seed), seed=seed)
+    LOOPS[loop](model, seed, epochs)
+    accuracy = tds.evaluate(model, splits("fashion", seed, False).test).accuracy
+    return {"score": 100 * accuracy, "density": tds.summary(model).density}
+
+
 def cells(function, seeds=SEEDS, **settings):
     results = [RUNS.get(function, **settings, seed=seed) for seed in seeds]
     scores = [abs(result["score"]) for result in results]
@@ -227,7 +301,14 @@ def own_loops():
     show("Five epochs", ["optimizer", "weight decay", "test accuracy (%)", "density"], rows)
 
 
-SECTIONS = {"mlp": main_mlp, "cnn": cnn, "confirmation": confirmation, "own-loops": own_loops}
+def loops():
+    rows = [["fit", *cells(run, task=MLP, method="double_score")]]
+    rows += [[loop, *cells(other_loop, loop=loop)] for loop in LOOPS]
+    show(f"{MLP} with make_optimizer", ["loop", "test accuracy (%)", "density"], rows)
+
+
+SECTIONS = {"mlp": main_mlp, "cnn": cnn, "confirmation": confirmation}
+SECTIONS |= {"own-loops": own_loops, "loops": loops}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

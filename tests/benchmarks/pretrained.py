@@ -21,13 +21,13 @@ STEPS = 200
 # Every rival gets the best of three rates on the validation split. Masks use fit's default.
 RATES = {
     "masks": [None],
-    "full fine-tuning": [3e-4, 1e-3, 3e-3],
+    "full fine-tuning": [1e-3, 3e-3, 1e-2],
     "linear probe": [3e-3, 1e-2, 3e-2],
 }
 TEXT_RATES = RATES | {
     "full fine-tuning": [3e-5, 1e-4, 3e-4],
-    "linear probe": [0.03, 0.3, 1.0],
-    "LoRA, rank 8": [1e-3, 3e-3, 1e-2],
+    "linear probe": [0.3, 1.0, 3.0],
+    "LoRA, rank 8": [3e-4, 1e-3, 3e-3],
 }
 
 
@@ -98,13 +98,6 @@ def prepare(model, method, head, seed):
     return model
 
 
-def train_briefly(model, batches, **options):
-    """Every method trains under bfloat16 autocast and is evaluated in float32."""
-    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
-    tds.fit(model, batches, epochs=1, steps_per_epoch=STEPS, progress=False, **options)
-    del model.forward
-
-
 def file_size(model, method):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
@@ -123,7 +116,7 @@ def main(args):
     def adapt(method, rate, seed):
         model = prepare(task.model(), method, task.head, seed)
         train, validation, test = task.splits(seed)
-        train_briefly(model, train, lr=rate)
+        tds.fit(model, train, epochs=1, steps_per_epoch=STEPS, lr=rate, progress=False)
         return {
             "validation": tds.evaluate(model, validation).accuracy,
             "test": 100 * tds.evaluate(model, test).accuracy,
@@ -132,13 +125,13 @@ def main(args):
         }
 
     runs, rows = Runs(Path(args.out), args.task), []
-    for method, rates in reversed(task.rates.items()):
+    for method, rates in task.rates.items():
         merit = {r: runs.get(adapt, method=method, rate=r, seed=0)["validation"] for r in rates}
         rate = max(rates, key=merit.get)
         results = [runs.get(adapt, method=method, rate=rate, seed=seed) for seed in range(3)]
         accuracy, first = mean_and_spread([r["test"] for r in results]), results[0]
         size, density = f"{first['bytes'] / 1e6:.2f} MB", f"{first['density']:.3f}"
-        rows.insert(0, [method, rate or "default", accuracy, size, density])
+        rows.append([method, rate or "default", accuracy, size, density])
     show(
         f"{args.task}, {STEPS} steps",
         ["method", "rate", "test accuracy (%)", "file", "density"],
