@@ -11,6 +11,7 @@ from .masking import starts
 from .masking.base import FixedMask
 from .masking.learned import build_masks
 from .model.attach import BudgetHook, attach, keep_as_it_is, let_train
+from .model.patterned import PatternName, pattern_of
 from .model.pretrained import keep_save_pretrained_right
 from .model.selectors import (
     Selector,
@@ -22,7 +23,7 @@ from .model.selectors import (
     targets_at,
 )
 from .model.targets import Model, Site, Target
-from .patterns.amounts import Amount, kept_count
+from .patterns.amounts import Amount, kept_units
 
 Starts = Literal["random", "dense"] | Mapping[str, Tensor]
 
@@ -35,6 +36,7 @@ def double_score(
     keep_trainable: Selector = None,
     start: Starts = "random",
     amount: Amount | None = None,
+    pattern: PatternName = None,
     seed: int | None = None,
     train_weights: bool = False,
 ) -> Model:
@@ -52,6 +54,9 @@ def double_score(
             or masks by name, with the other tensors starting dense.
         amount: remove exactly this fraction (float) or count (int) of all the selected entries, at
             every step. This is edge-popup with one global ranking.
+        pattern: what is kept or removed together. ``"2:4"``, or any ``"N:M"``, keeps N of every M
+            consecutive inputs and takes no amount. A pair such as ``(16, 16)`` makes blocks of so
+            many outputs by inputs. Biases then stay unmasked.
         seed: for the scores. By default they come from torch's global generator.
         train_weights: freeze nothing, and train the weights along with the scores.
 
@@ -63,9 +68,12 @@ def double_score(
         >>> [name for name, parameter in model.named_parameters() if parameter.requires_grad][:2]
         ['0.parametrizations.weight.0.scores', '0.parametrizations.bias.0.scores']
     """
-    chosen, trainable, rest = choose(model, include, exclude, keep_trainable)
+    chosen, trainable, rest = choose(model, include, exclude, keep_trainable, pattern is None)
+    patterns = [pattern_of(target, pattern) for target in chosen]
     weights, each = [target.site.weight for target in chosen], _starts_of(chosen, start)
-    methods = build_masks(DoubleScorePruning, weights, each, amount, seed, None, train_weights)
+    methods = build_masks(
+        DoubleScorePruning, weights, each, amount, seed, None, train_weights, patterns
+    )
     for target, method in zip(chosen, methods, strict=True):
         method.attach(target, from_model=True)
     if methods[0].budget is not None:
@@ -76,12 +84,13 @@ def double_score(
 
 def edge_popup(
     model: Model,
-    amount: Amount | Mapping[str, Amount] = 0.5,
+    amount: Amount | Mapping[str, Amount] | None = None,
     *,
     include: Selector = None,
     exclude: Selector = None,
     keep_trainable: Selector = None,
     start: Starts = "random",
+    pattern: PatternName = None,
     seed: int | None = None,
     train_weights: bool = False,
 ) -> Model:
@@ -89,20 +98,27 @@ def edge_popup(
 
     See Ramanujan et al., *What's Hidden in a Randomly Weighted Neural Network?*, CVPR 2020.
     `amount` is what each tensor loses: one for all, or a dict that names every selected tensor.
+    It defaults to 0.5, except under an N:M pattern, which takes none.
     """
-    chosen, trainable, rest = choose(model, include, exclude, keep_trainable)
+    chosen, trainable, rest = choose(model, include, exclude, keep_trainable, pattern is None)
+    patterns = [pattern_of(target, pattern) for target in chosen]
+    if amount is None and patterns[0].fixed_count(chosen[0].site.weight.shape) is None:
+        amount = 0.5
+    amounts: dict[str, Amount | None]
     if isinstance(amount, Mapping):
         amounts = {t.name: amount[name] for name, t in lookup(chosen, amount, "amount").items()}
     else:
         amounts = {target.name: amount for target in chosen}
-    for target in chosen:
+    for target, unit in zip(chosen, (each.unit_size for each in patterns), strict=True):
         if target.name not in amounts:
             raise ValueError(f"amount has no entry for {target.name}; add one, or exclude it")
-        kept_count(amounts[target.name], target.site.weight.numel(), f" in {target.name}")
+        if amount is not None:
+            units = target.site.weight.numel() // unit
+            kept_units(amounts[target.name], units, unit, f" in {target.name}")  # type: ignore[arg-type]
     options: dict[str, Any] = {"train_weights": train_weights, "seed": starts.generator_for(seed)}
     methods = [
-        DoubleScorePruning(target.site.weight, amount=amounts[target.name], start=own, **options)
-        for target, own in zip(chosen, _starts_of(chosen, start), strict=True)
+        DoubleScorePruning(t.site.weight, amount=amounts[t.name], start=own, pattern=fit, **options)
+        for t, own, fit in zip(chosen, _starts_of(chosen, start), patterns, strict=True)
     ]
     for target, method in zip(chosen, methods, strict=True):
         method.attach(target, from_model=True)

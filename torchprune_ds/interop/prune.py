@@ -16,13 +16,16 @@ from ..masking.base import ALREADY_MASKED, FixedMask, Masking
 from ..masking.learned import LearnedMask, order_by
 from ..masking.straight_through import is_straight_through
 from ..model.attach import attach
+from ..model.axes import Axes
 from ..model.holders import StaleOptimizerCheck, pretrained_models_around
 from ..model.parametrized import own_class
+from ..model.patterned import PatternName, fitted_pattern, pattern_of
 from ..model.pretrained import guard_save_pretrained
 from ..model.selectors import check_tensor, targets_at
 from ..model.targets import Site, Target
 from ..patterns import selection
 from ..patterns.amounts import Amount, kept_count
+from ..patterns.base import Pattern
 from .search import Search
 
 Competitors = Tensor | Sequence[Tensor] | Mapping[tuple[nn.Module, str], Tensor]
@@ -68,6 +71,8 @@ class DoubleScorePruning(LearnedMask, prune.BasePruningMethod):
             order, as a list or a dict, or all of them joined.
         search: for torch's call, a :class:`Search` that learns the mask inside it.
         train_weights: let gradients reach :math:`W` too.
+        pattern: ``"N:M"`` or a block's shape, as in :func:`double_score`. Given a bare tensor,
+            its second axis is taken for the inputs.
         seed: for the scores. By default they come from torch's global generator.
 
     Example:
@@ -89,12 +94,15 @@ class DoubleScorePruning(LearnedMask, prune.BasePruningMethod):
         competitors: Competitors | None = None,
         search: Search | None = None,
         train_weights: bool = False,
+        pattern: PatternName | Pattern = None,
         seed: int | torch.Generator | None = None,
     ) -> None:
         if competitors is not None and (amount is not None or search is not None):
             raise ValueError("competitors decide the mask, so give neither amount nor search")
         self.is_live, self.amount = tensor is not None, amount
         if tensor is None:
+            if pattern is not None:
+                raise ValueError("torch's call flattens the tensors; give double_score the pattern")
             Masking.__init__(self, torch.Size(), train_weights)
             self.search, self.given_competitors = search, competitors
             return
@@ -105,8 +113,11 @@ class DoubleScorePruning(LearnedMask, prune.BasePruningMethod):
             raise ValueError(
                 "search is for torch's global_unstructured; train a live mask with fit"
             )
+        if not isinstance(pattern, Pattern):
+            pattern = fitted_pattern(pattern, "the tensor", tensor.shape, Axes())
         super().__init__(
             tensor,
+            pattern=pattern,
             amount=amount,
             start=start,
             competitors=competitors,  # type: ignore[arg-type]
@@ -140,7 +151,8 @@ class DoubleScorePruning(LearnedMask, prune.BasePruningMethod):
         if method is None or not any(o.masking is method and o.weight is weight for o in owners):
             if (earlier := target.mask) is not None:
                 options = {"start": earlier} | options
-            method = cls(weight, **options)
+            pattern = options.pop("pattern", None)
+            method = cls(weight, pattern=pattern_of(target, pattern), **options)
             if importance_scores is not None:
                 order_by([method], [importance_scores])
         elif options or importance_scores is not None:

@@ -82,6 +82,13 @@ def select(
     return _operators.select(scores, competitors, keep, signed, channels_last)
 
 
+def select_in_groups(
+    scores: Tensor, keep: int, size: int, axis: int, channels_last: bool
+) -> Tensor:
+    kernels = _operators if _needs_dispatcher(scores) else implementation(scores)
+    return kernels.select_in_groups(scores, keep, size, axis, channels_last)
+
+
 def split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
     return (_operators.split if _needs_dispatcher(*scores) else _split)(scores, keep, signed)
 
@@ -127,10 +134,11 @@ def _register(schema: str, empty: Callable[..., Tensor]) -> None:
 
 _library = torch.library.Library("torchprune_ds", "DEF")
 _operators = cast(Kernels, torch.ops.torchprune_ds)
-_register(
+for _schema in (
     "select(Tensor scores, Tensor? competitors, Tensor keep, bool signed, bool channels_last)",
-    lambda scores, *_: scores.new_empty(2 * row_bytes(scores.numel()), dtype=torch.uint8),
-)
+    "select_in_groups(Tensor scores, int keep, int size, int axis, bool channels_last)",
+):
+    _register(_schema, lambda s, *_: s.new_empty(2 * row_bytes(s.numel()), dtype=torch.uint8))
 _register(
     "split(Tensor[] scores, SymInt keep, bool signed)",
     lambda scores, *_: scores[0].new_empty(len(scores), dtype=torch.int64),

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._compat import inside_torch_func
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def row_bytes(size: int) -> int:

@@ -55,6 +55,11 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The selection of the scores among the `keep` largest of scores and competitors."""
 
+    def select_in_groups(
+        self, scores: Tensor, keep: int, size: int, axis: int, channels_last: bool
+    ) -> Tensor:
+        """The selection of the `keep` largest among each `size` consecutive scores along `axis`."""
+
     def split(self, scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
         """How many of the `keep` largest entries of several tensors lie in each."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import portable
 from .bits import has_channels_last, in_bit_order, in_layout_of, row_bytes
 from .contract import NOT_FINITE, VARIANCE_FLOOR, Count, Damping, ScoreStep
-from .loops import Array, masking, ranking, update
+from .loops import Array, groups, masking, ranking, update
 from .loops.scanning import KEPT
 from .loops.simd import CACHE_LINE
 from .threads import threads_for
@@ -71,6 +71,19 @@ def select(
         pixels,
     )
     if not ranking.select_one(*arguments, _hint(address, size), threads_for(size)):
+        raise RuntimeError(NOT_FINITE)
+    return selection
+
+
+def select_in_groups(
+    scores: Tensor, keep: int, size: int, axis: int, channels_last: bool
+) -> Tensor:
+    if scores.dtype is not torch.float32 or not scores.numel():
+        return portable.select_in_groups(scores, keep, size, axis, channels_last)
+    scores, total = in_bit_order(scores, channels_last), scores.numel()
+    selection = scores.new_empty(2 * row_bytes(total), dtype=torch.uint8)
+    layout = _address(scores, total), total, size, scores.stride(axis)
+    if not groups.select_in_groups(layout, keep, selection.data_ptr(), threads_for(total)):
         raise RuntimeError(NOT_FINITE)
     return selection
 

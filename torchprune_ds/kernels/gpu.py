@@ -14,13 +14,20 @@ from torch import Tensor
 
 from .._compat import assert_on_device
 from . import portable
-from .bits import in_bit_order, in_layout_of, pack_selection, row_bytes, unpack_bits
+from .bits import (
+    SAME_SIZE_INTEGER,
+    in_bit_order,
+    in_layout_of,
+    pack_selection,
+    row_bytes,
+    unpack_bits,
+)
 from .contract import NOT_FINITE, Count
 
 BLOCK = 4096
 DIGITS = 4
-BITS_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+select_in_groups = portable.select_in_groups
 update_scores = portable.update_scores
 
 
@@ -230,7 +237,9 @@ def split(scores: Sequence[Tensor], keep: int, signed: bool) -> Tensor:
 
 def apply(values: Tensor, bits: Tensor, channels_last: bool) -> Tensor:
     # Masking only moves bits, so one kernel for each width serves every dtype.
-    source = in_bit_order(values.detach(), channels_last).view(BITS_OF_SIZE[values.element_size()])
+    source = in_bit_order(values.detach(), channels_last).view(
+        SAME_SIZE_INTEGER[values.element_size()]
+    )
     out = torch.empty_like(source)
     with torch.cuda.device_of(values):
         mask_blocks[(_blocks(out),)](source, bits, out, out.numel(), BLOCK)

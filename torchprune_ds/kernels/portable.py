@@ -1,7 +1,7 @@
 """The kernel contract in plain torch, for any device and dtype.
 
 Radix selection: count the scores by their leading 16 bits, see which bin holds the threshold, and
-repeat within it. It never sorts, never joins tensors and never waits for the device.
+repeat within it. It joins no tensors, sorts only small groups and never waits for the device.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,6 +65,16 @@ def select(
     tied = keys == threshold
     kept = ((keys > threshold) | (tied & (tied.cumsum(0) <= ties))).view(scores.shape)
     return pack_selection(kept, (scores < 0) & (not signed), channels_last)
+
+
+def select_in_groups(
+    scores: Tensor, keep: int, size: int, axis: int, channels_last: bool
+) -> Tensor:
+    assert_on_device(scores.isfinite().all(), NOT_FINITE)
+    keys = _keys(scores, signed=False).view(scores.shape).unflatten(axis, (-1, size))
+    largest = keys.argsort(dim=axis + 1, descending=True, stable=True).narrow(axis + 1, 0, keep)
+    kept = torch.zeros_like(keys, dtype=torch.bool).scatter_(axis + 1, largest, True)
+    return pack_selection(kept.flatten(axis, axis + 1), scores < 0, channels_last)
 
 
 def split(scores: Sequence[Tensor], keep: int, signed: bool, total: Total = _unsharded) -> Tensor:

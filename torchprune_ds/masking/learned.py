@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..kernels.bits import unpack_bits
 from ..patterns import selection
-from ..patterns.amounts import Amount, kept_count
+from ..patterns.amounts import Amount, kept_units
 from ..patterns.base import Pattern
 from ..patterns.budget import Budget
-from ..patterns.entries import ENTRIES
+from ..patterns.entries import ENTRIES, Entries
 from ..sharding import gathered
 from . import starts
 from .base import Masking
@@ -47,13 +48,18 @@ class LearnedMask(Masking):
             start = selection.as_mask(start, "start").to(tensor.device)
             selection.check_same_shape("start", start, "the tensor", tensor)
         generator, sizes = starts.generator_for(seed), pattern.reduce(tensor.detach().abs())
-        self.keep = sizes.numel() if amount is None else kept_count(amount, sizes.numel())
+        count = pattern.fixed_count(tensor.shape)
+        if count is not None and (amount is not None or competitors is not None):
+            raise ValueError(f"the pattern {pattern} decides what is kept, so it takes no amount")
+        if amount is not None:
+            count = kept_units(amount, sizes.numel(), pattern.unit_size)
+        self.keep = sizes.numel() if count is None else count
         rivals = None
         if competitors is not None:
             selection.check_competitors(competitors)
             selection.check_same_shape("competitors", competitors, "the tensor", sizes)
             rivals = starts.laid_out_like(sizes, competitors.detach())
-        elif amount is None:
+        elif count is None:
             rivals = starts.default_competitors(sizes)
         scores = starts.draw_scores(sizes, self._by_unit(start), rivals, generator)
         if competitors is not None and not self.warm_start:
@@ -96,9 +102,13 @@ class LearnedMask(Masking):
 
     def mask_for_share(self) -> Tensor:
         """H, without renewing a budget."""
+        return self.pattern.expand(self.kept_units(), self.shape)
+
+    def kept_units(self) -> Tensor:
+        """A flag for each score, without renewing a budget."""
         rivals = None if self.competitors is None else gathered(self.competitors)
-        chosen = self.pattern.select(gathered(self.scores), rivals, self.keep)
-        return self.pattern.mask(self.shape, *chosen)
+        bits, channels_last = self.pattern.select(gathered(self.scores), rivals, self.keep)
+        return unpack_bits(bits, self.scores.shape, channels_last)
 
     def join(self, budget: Budget, place: int) -> None:
         """Leave it to `budget` how many units are kept."""
@@ -131,9 +141,10 @@ class LearnedMask(Masking):
             self.budget.end_pass()
 
     def extra_repr(self) -> str:
-        if self.budget is not None:
-            return "global amount"
-        return f"keep={self.keep}" if self.competitors is None else ""
+        settings = [f"pattern={self.pattern}"] if type(self.pattern) is not Entries else []
+        if self.competitors is None:
+            settings.append(f"keep={self.keep}" if self.budget is None else "global amount")
+        return ", ".join(settings)
 
     def _by_unit(self, start: starts.Start) -> starts.Start:
         return self.pattern.reduce(start).bool() if isinstance(start, Tensor) else start
@@ -182,14 +193,19 @@ def build_masks(
     seed: int | None,
     importance: list[Tensor] | None = None,
     train_weights: bool = False,
+    patterns: list[Pattern] | None = None,
 ) -> list[Learned]:
     """One mask for each weight, sharing `amount` if there is one. Nothing is attached."""
-    keep = None if amount is None else kept_count(amount, sum(w.numel() for w in weights))
+    patterns, keep = patterns or [ENTRIES] * len(weights), None
+    if amount is not None:
+        unit = patterns[0].unit_size
+        keep = kept_units(amount, sum(weight.numel() for weight in weights) // unit, unit)
     # Under a budget, a tensor's own amount only says that it has no competitors.
     own, generator = None if amount is None else 0, starts.generator_for(seed)
+    options: dict[str, Any] = {"amount": own, "train_weights": train_weights, "seed": generator}
     masks = [
-        kind(weight, amount=own, start=start, train_weights=train_weights, seed=generator)
-        for weight, start in zip(weights, start_of_each, strict=True)
+        kind(weight, start=start, pattern=pattern, **options)
+        for weight, start, pattern in zip(weights, start_of_each, patterns, strict=True)
     ]
     if importance is not None:
         order_by(masks, importance)
@@ -205,9 +221,10 @@ def build_masks(
 def order_by(masks: Sequence[LearnedMask], importance: list[Tensor]) -> None:
     """Order the scores by `importance`. Without an amount, a warm start keeps its mask."""
     for mask, tensor in zip(masks, importance, strict=True):
-        selection.check_same_shape("importance_scores", tensor, "the parameter", mask.scores)
+        selection.check_same_shape("importance_scores", tensor, "the parameter", mask)  # type: ignore[arg-type]
+    importance = [m.pattern.reduce(t.abs()) for m, t in zip(masks, importance, strict=True)]
     for mask, scores in zip(masks, starts.scores_in_order(importance), strict=True):
         if mask.warm_start and mask.competitors is not None:
-            mask.restart(scores.to(mask.scores.device), mask.mask)
+            mask.restart(mask.pattern.expand(scores.to(mask.scores.device), mask.shape), mask.mask)
         else:
             mask.scores.copy_(scores)

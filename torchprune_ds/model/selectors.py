@@ -21,13 +21,14 @@ def choose(
     include: Selector = None,
     exclude: Selector = None,
     keep_trainable: Selector = None,
+    with_biases: bool = True,
 ) -> tuple[list[Target], list[Target], list[Target]]:
     """Split the parameters into those to mask, those to keep trainable, and the rest."""
     targets, modules = stored_targets(model), plain_modules(model)
     for target in targets:
         if any(nn.parameter.is_lazy(t) for t in target.site.originals.values()):
             raise ValueError(f"{target.name} is lazy; run one forward pass to give it a shape")
-    usual = {target.name for target in usual_targets(model, targets)}
+    usual = {t.name for t in usual_targets(model, targets) if with_biases or not is_bias(t.site)}
 
     def matched(selector: Selector, label: str, narrow: bool = False) -> set[str]:
         names: set[str] = set()

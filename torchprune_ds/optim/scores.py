@@ -29,7 +29,9 @@ class ScoreUpdate:
 
     def __init__(self, mask: LearnedMask, site: Site | None, centre: float, boost: float) -> None:
         self.mask, self.centre, self.boost = mask, centre, boost
-        self.axes = Axes() if site is None or mask.scores.shape != mask.shape else axes_of(site)
+        self.axes = (
+            Axes() if site is None or mask.scores.dim() != len(mask.shape) else axes_of(site)
+        )
         # The parametrizations whose original is W, if the gradient is to be damped.
         self.damped: Any = None
         is_matrix = mask.scores.shape == mask.shape and mask.scores.dim() > self.axes.depth

@@ -64,7 +64,7 @@ def steer(
 
 def _benefit(update: ScoreUpdate, state: dict[str, Any]) -> float:
     """How fast the loss falls along the line from the first mask through the present one."""
-    scores, now = update.mask.scores, update.mask.mask_for_share()
+    scores, now = update.mask.scores, update.mask.kept_units()
     assert scores.grad is not None
     grad = gathered(scores.grad)
     slope = torch.where(gathered(scores.detach()) < 0, -grad, grad)

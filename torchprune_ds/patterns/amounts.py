@@ -18,6 +18,18 @@ def kept_count(amount: Amount, size: int, where: str = " selected") -> int:
     return size - round(float(amount) * size)
 
 
+def kept_units(amount: Amount, units: int, unit_size: int, where: str = "") -> int:
+    """A fraction is rounded to whole units. A count is of entries, and must fill whole ones."""
+    if not isinstance(amount, numbers.Integral):
+        return kept_count(amount, units, where)
+    kept, rest = divmod(kept_count(amount, units * unit_size, where), unit_size)
+    if rest:
+        raise ValueError(
+            f"amount={amount}{where} is not a multiple of a block's {unit_size} entries"
+        )
+    return kept
+
+
 def check_positive(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, numbers.Integral) or count < 1):

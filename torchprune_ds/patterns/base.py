@@ -17,6 +17,8 @@ class Pattern(ABC):
 
     # Whether scores are ranked with their signs, rather than by magnitude.
     signed = False
+    # The entries in a unit, by which an amount is divided.
+    unit_size = 1
 
     @abstractmethod
     def score_shape(self, shape: torch.Size) -> torch.Size:
@@ -29,6 +31,14 @@ class Pattern(ABC):
     @abstractmethod
     def reduce(self, entries: Tensor) -> Tensor:
         """Add up the values of each unit's entries."""
+
+    def fixed_count(self, shape: torch.Size) -> int | None:
+        """How many units are kept, if the pattern itself decides that."""
+        return None
+
+    def allows(self, mask: Tensor) -> bool:
+        """Whether any scores give `mask`, at some amount."""
+        return torch.equal(self.expand(self.reduce(mask).bool(), mask.shape), mask)
 
     def select(
         self, scores: Tensor, competitors: Tensor | None, keep: Tensor | int

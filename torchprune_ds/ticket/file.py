@@ -52,8 +52,10 @@ class MaskEntry:
     @classmethod
     def from_bits(cls, name: str, shape: torch.Size, kept: int, bits: Tensor) -> "MaskEntry":
         packed = bits.numpy().tobytes()
-        # Masks have runs but no repeated phrases, and looking for phrases is ten times slower.
-        deflater = zlib.compressobj(strategy=zlib.Z_RLE)
+        # Looking for repeated phrases is ten times slower, and only blocks have any: whole rows.
+        row = shape[1:].numel() // 8
+        repeats = len(shape) > 1 and row > 0 and packed[:row] == packed[row : 2 * row]
+        deflater = zlib.compressobj(strategy=zlib.Z_DEFAULT_STRATEGY if repeats else zlib.Z_RLE)
         deflated = deflater.compress(packed) + deflater.flush()
         return cls(name, shape, kept, deflated if len(deflated) < len(packed) else packed)
 

@@ -19,6 +19,7 @@ from ..model.removal import changeable_targets
 from ..model.selectors import check_maskable, stored_targets
 from ..model.targets import Model, Site, Target
 from ..model.weights import draw
+from ..patterns.entries import Entries
 from .file import Ticket, TicketError, dtype_name, read_ticket
 from .state import set_extras, split_state
 
@@ -212,7 +213,7 @@ def _check_architecture(
 
 def _checked_live_methods(ticket: Ticket, targets: dict[str, Target]) -> dict[str, LearnedMask]:
     """The model's live masks, if they can take on the ticket's."""
-    kept = {mask.name: mask.kept for mask in ticket.masks}
+    masks = {mask.name: mask for mask in ticket.masks}
     live = {}
     for name, target in targets.items():
         if isinstance(target.site.masking, LearnedMask):
@@ -220,16 +221,22 @@ def _checked_live_methods(ticket: Ticket, targets: dict[str, Target]) -> dict[st
         elif target.site.torch_mask is not None:
             raise TicketError(f"torch has pruned {name}; load the ticket into an unpruned model")
     advice = "load it into the plain model, and call double_score afterwards to train on"
-    if live and (odd := sorted(live.keys() ^ kept.keys())):
+    if live and (odd := sorted(live.keys() ^ masks.keys())):
         raise TicketError(f"only one of the ticket and the model masks {odd[0]}; {advice}")
     offered: dict[object, int] = {}
     for name, method in live.items():
-        offered[method.budget or method] = offered.get(method.budget or method, 0) + kept[name]
+        entry, pattern, holder = masks[name], method.pattern, method.budget or method
+        if type(pattern) is not Entries and not pattern.allows(
+            unpack_bits(entry.bits(), entry.shape)
+        ):
+            raise TicketError(f"the mask of {name} does not have the pattern {pattern}; {advice}")
+        offered[holder] = offered.get(holder, 0) + entry.kept
     for name, method in live.items():
         holder = method.budget or method
-        if method.competitors is None and offered[holder] != holder.keep:
+        kept = holder.keep * method.pattern.unit_size
+        if method.competitors is None and offered[holder] != kept:
             raise TicketError(
-                f"the amount on {name} keeps {holder.keep} entries where the ticket keeps "
+                f"the amount on {name} keeps {kept} entries where the ticket keeps "
                 f"{offered[holder]}; {advice}"
             )
     return live

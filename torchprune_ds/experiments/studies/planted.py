@@ -23,7 +23,7 @@ def planted(setup: Setup) -> Report:
         truth = torch.rand(student.weight.shape) < density
         inputs = torch.randn(4096, 128)
         batches = TensorBatches(inputs, inputs @ (student.weight.detach() * truth).T, seed=seed)
-        METHODS[method](student.to(setup.device), seed=seed)  # type: ignore[operator]
+        METHODS[method](student.to(setup.device), seed=seed)
         epochs = 2 if setup.quick else 20
         fit(student, batches, epochs=epochs, loss_fn=nn.functional.mse_loss, progress=False)
         found = masks(student)["weight"].cpu()
