@@ -88,6 +88,13 @@ def test_torchs_format_gets_the_original_weights(base, adapted, loaded):
     assert_equal(loaded[0].weight_mask.bool(), tds.masks(adapted)["0.weight"])
 
 
+def test_a_resized_layer_has_no_mask_and_no_way_back(loaded):
+    loaded[2].bias = nn.Parameter(torch.ones(30))
+    assert "2.bias" not in tds.masks(loaded)
+    with pytest.raises(ValueError, match="2.bias was written to"):
+        tds.unload_ticket(loaded)
+
+
 def test_remove_makes_it_permanent(adapted, loaded):
     tds.unload_ticket(tds.remove(loaded))
     assert not tds.masks(loaded) and loaded[0].weight.requires_grad

@@ -16,7 +16,7 @@ from .targets import Site, Target
 def bake_reversibly(target: Target, bits: Tensor) -> None:
     weight = target.site.weight
     dropped = ~unpack_bits(bits.to(weight.device), weight.shape)
-    baked = {"bits": bits, "removed": weight[dropped].cpu()}
+    baked = {"bits": bits, "shape": tuple(weight.shape), "removed": weight[dropped].cpu()}
     for site in target.sites:
         site.note(baked=baked)
     weight.masked_fill_(dropped, 0)
@@ -25,7 +25,7 @@ def bake_reversibly(target: Target, bits: Tensor) -> None:
 def unbaked(site: Site) -> Tensor:
     """W, whole, with the removed values back wherever it is still zero."""
     weight = gathered(site.weight.detach())
-    if "baked" not in site.notes:
+    if not site.is_baked:
         return weight
     dropped, removed = _removed(site, weight)
     now = weight[dropped]
@@ -36,9 +36,7 @@ def check_reversible(name: str, site: Site) -> None:
     if "baked" not in site.notes:
         return
     check_maskable(name, site)
-    dropped, removed = _removed(site, site.weight)
-    now = site.weight.detach()[dropped]
-    if ((now != 0) & (now != removed)).any():
+    if not site.is_baked or _is_overwritten(site):
         raise ValueError(
             f"{name} was written to after its ticket was loaded, so there is no way back; load "
             "the base model again, or call torchprune_ds.remove to keep the model as it is"
@@ -50,6 +48,12 @@ def unbake(site: Site) -> None:
     if "baked" in site.notes:
         site.weight.copy_(unbaked(site))
         site.forget("baked")
+
+
+def _is_overwritten(site: Site) -> bool:
+    dropped, removed = _removed(site, site.weight)
+    now = site.weight.detach()[dropped]
+    return bool(((now != 0) & (now != removed)).any())
 
 
 def _removed(site: Site, weight: Tensor) -> tuple[Tensor, Tensor]:

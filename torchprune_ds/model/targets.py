@@ -55,9 +55,14 @@ class Site:
         return getattr(self.module, self.attribute + "_mask", None)
 
     @property
+    def is_baked(self) -> bool:
+        """Whether a ticket wrote its mask into the tensor, and that has not been resized since."""
+        return "baked" in self.notes and self.notes["baked"]["shape"] == tuple(self.weight.shape)
+
+    @property
     def baked_mask(self) -> Tensor | None:
         """The mask that a ticket wrote into the tensor, less any zeros that were overwritten."""
-        if "baked" not in self.notes:
+        if not self.is_baked:
             return None
         weight = gathered(self.weight.detach())
         mask = unpack_bits(self.notes["baked"]["bits"], weight.shape)
