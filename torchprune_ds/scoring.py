@@ -135,8 +135,9 @@ def global_unstructured(
     """``prune.global_unstructured`` with masks that go on learning.
 
     Without ``amount`` each tensor finds its own density. With it, exactly that many entries are
-    pruned at every step, and the split between the tensors is learned. Only the listed tensors
-    are frozen.
+    pruned at every step, and the split between the tensors is learned. It starts from the mask
+    that torch's ``L1Unstructured`` would give, but no tensor below a tenth of the overall density.
+    Only the listed tensors are frozen.
 
     Args:
         parameters: ``(module, name)`` pairs.
@@ -170,6 +171,14 @@ def global_unstructured(
     options |= kwargs
     weights, each = [t.site.weight for t in targets], _starts_of(targets, options.pop("start"))
     methods = build_masks(pruning_method, weights, each, importance=importance, **options)
+    is_dense = all(isinstance(start, str) and start == "dense" for start in each)
+    budget = methods[0].budget
+    if budget is not None and is_dense and importance is None and not weights[0].is_meta:
+        for method, scores in zip(
+            methods, starts.scores_by_magnitude(weights, budget.keep), strict=True
+        ):
+            method.scores.data.copy_(scores)
+        budget.renew()
     for target, method in zip(targets, methods, strict=True):
         method.attach(target, from_model=False)
 

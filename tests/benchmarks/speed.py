@@ -116,6 +116,27 @@ def interfaces(device):
     )
 
 
+def patterns(device):
+    """Training steps under each pattern. The last layer and the first convolution fit none."""
+    names, rows = (
+        {"entries": None, "2:4": "2:4", "4:8": "4:8", "16x16": (16, 16), "1x4": (1, 4)},
+        [],
+    )
+
+    def fits(name, module):
+        weight = getattr(module, name.rpartition(".")[2])
+        return weight.dim() > 1 and weight.shape[0] % 16 == weight.shape[1] % 16 == 0
+
+    for name in ("mlp-256", "mlp-2048", "resnet18", "transformer"):
+        fresh, batches = workload(name, device)
+        models = {k: tds.double_score(fresh(), include=fits, pattern=p) for k, p in names.items()}
+        times = interleave(
+            {k: stepper(m, batches) for k, m in (models | {"dense": fresh()}).items()}
+        )
+        rows.append([name, *(ratio(times, key, "dense") for key in names)])
+    show("Patterns, in dense steps under fused Adam", ["model", *names], rows)
+
+
 def generation(device):
     import transformers
 
@@ -137,7 +158,7 @@ def generation(device):
 
     calls = {
         "live masks": lambda: generate(live),
-        "a loaded ticket": lambda: generate(fixed),
+        "fixed masks": lambda: generate(fixed),
         "live masks in cached()": cached,
     }
     times = interleave(calls | {"dense": lambda: generate(plain)})
@@ -267,7 +288,8 @@ def startup(device):
 
 
 SECTIONS = {
-    f.__name__: f for f in (others, interfaces, scaling, sparse, memory, operations, startup)
+    f.__name__: f
+    for f in (others, interfaces, patterns, scaling, sparse, memory, operations, startup)
 }
 
 if __name__ == "__main__":

@@ -83,7 +83,25 @@ def test_no_layer_starts_empty(start, seeded_weights):
     if seeded_weights:
         tds.init_weights(model, 0)
     tds.global_unstructured(pairs_of(model), amount=0.9, start=start)
-    assert all(0.05 < density < 0.15 for density in tds.summary(model).densities.values())
+    low, high = (0.05, 0.15) if start == "random" else (0.01, 1)
+    assert all(low <= density <= high for density in tds.summary(model).densities.values())
+
+
+@pytest.mark.parametrize("amount", [0, 0.3, 0.6, 1.0])
+def test_the_global_call_starts_from_torchs_mask(amount):
+    ours = small_mlp()
+    theirs = copy.deepcopy(ours)
+    tds.global_unstructured(pairs_of(ours), amount=amount)
+    prune.global_unstructured(pairs_of(theirs), prune.L1Unstructured, amount=amount)
+    assert_equal(tds.masks(ours), tds.masks(theirs))
+
+
+def test_but_a_layer_of_small_weights_keeps_its_largest():
+    model = nn.Sequential(nn.Linear(20, 20), nn.Linear(20, 10))
+    small = model[1].weight.data.mul_(1e-6).abs()
+    tds.global_unstructured(pairs_of(model), amount=0.5)
+    assert_equal(tds.masks(model)["1.weight"], sorted_top_k([small], 10)[0])
+    assert tds.summary(model).density == 0.5
 
 
 def test_importance_scores_start_where_torch_would_prune():

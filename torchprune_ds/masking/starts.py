@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..devices import float64_device
-from ..patterns.selection import check_finite, scores_for_mask
+from ..patterns.selection import check_finite, global_top_k_masks, scores_for_mask, top_k_mask
 
 Start = Literal["random", "dense"] | Tensor
 
@@ -19,6 +19,10 @@ Start = Literal["random", "dense"] | Tensor
 THRESHOLD = 0.03
 SPREAD = 0.002
 BAND = 0.003
+# From one ranking of magnitudes, no tensor starts below this fraction of the overall density.
+FLOOR = 0.1
+# In BANDs, what a factor of e in magnitude is worth. It matches the slope of a quantile.
+LOG_SCALE = 0.4
 
 
 def generator_for(seed: int | torch.Generator | None) -> torch.Generator | None:
@@ -90,6 +94,28 @@ def _magnitude_ranks(weight: Tensor, generator: torch.Generator | None) -> Tenso
     order = shuffle[weight.detach().reshape(-1)[shuffle].abs().argsort(stable=True)]
     quantiles = torch.linspace(0.5 / size, 1 - 0.5 / size, size, device=weight.device)
     return torch.empty_like(quantiles).scatter_(0, order, quantiles).view(weight.shape)
+
+
+def scores_by_magnitude(weights: Sequence[Tensor], keep: int) -> list[Tensor]:
+    """Scores that keep the largest of all the weights, once each tensor has had its floor."""
+    density = keep / max(sum(weight.numel() for weight in weights), 1)
+    ranked = {}
+    for place, weight in enumerate(weights):
+        sizes = weight.detach().abs().float()
+        floor = top_k_mask(sizes, math.ceil(FLOOR * density * sizes.numel()))
+        ranked[place] = sizes.masked_fill_(floor, torch.finfo(sizes.dtype).max)
+    masks = global_top_k_masks(ranked, keep).values()
+    dropped = (
+        float(s[~m].max()) for s, m in zip(ranked.values(), masks, strict=True) if not m.all()
+    )
+    threshold = max(dropped, default=0.0) or torch.finfo(torch.float32).tiny
+    scores = []
+    for weight, mask in zip(weights, masks, strict=True):
+        leads = (weight.detach().abs().float() / threshold).log_().clamp_(-20, 20) * LOG_SCALE
+        # The margin keeps the mask exact where rounding would tie two scores.
+        leads = torch.where(mask, leads.clamp(min=1e-3), leads.clamp(max=-1e-3))
+        scores.append(THRESHOLD + BAND * leads)
+    return scores
 
 
 def scores_in_order(importance: Sequence[Tensor]) -> list[Tensor]:
