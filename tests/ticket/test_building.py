@@ -102,8 +102,8 @@ def test_the_hub_name_and_the_revision_in_use(folder, path, publish, tmp_path, c
 
     origin = f"DistilBertForSequenceClassification from someone/base@{COMMIT}"
     with pytest.raises(tds.TicketError, match=f"other weights.*{origin}"):
-        tds.load_ticket(classifier("someone/base"), tmp_path / "task" / path.name)
-    main(["inspect", str(tmp_path / "task" / path.name)])
+        tds.load_ticket(classifier("someone/base"), tmp_path / "task")
+    main(["inspect", str(tmp_path / "task")])
     assert origin in capsys.readouterr().out
 
 

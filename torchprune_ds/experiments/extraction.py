@@ -15,6 +15,7 @@ from ..model.summary import Row, Summary, summary
 from ..model.weights import init_weights
 from ..patterns.amounts import check_positive
 from ..ticket import TicketError, from_ticket, read_ticket, save_ticket
+from ..ticket.file import file_of
 from ..training.evaluation import evaluate
 from .data import DEFAULT_DIR, SAMPLE, Preprocessing, TensorBatches, load_images
 from .registry import find_masks, strong_ticket
@@ -115,7 +116,7 @@ def inspect_ticket(path: str) -> tuple[dict[str, Any], Summary]:
     table = Summary(
         tuple(Row(m.name, tuple(m.shape), m.kept, m.shape.numel()) for m in ticket.masks)
     )
-    size = Path(path).stat().st_size
+    size = file_of(path).stat().st_size
     facts = {
         "bytes": size,
         "bits_per_entry": round(8 * size / max(table.total.entries, 1), 3),

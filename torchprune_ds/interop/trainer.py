@@ -10,8 +10,7 @@ from .._compat import unwrap
 from ..optim.optimizer import MaskOptimizer, make_optimizer
 from ..optim.schedules import WarmupDecay
 from ..ticket import load_ticket, read_ticket
-from ..ticket.building import FILE_NAME
-from ..ticket.file import write_ticket
+from ..ticket.file import FILE_NAME, write_ticket
 from ..ticket.resuming import load_training_state, save_training_state
 from ..ticket.save import ticket_of
 
@@ -89,7 +88,7 @@ class Trainer(transformers.Trainer):
         super()._save_optimizer_and_scheduler(output_dir)
         # Under FSDP, that call has saved the model too.
         if self.args.should_save and not self.is_fsdp_enabled:
-            ticket = read_ticket(Path(output_dir, FILE_NAME))
+            ticket = read_ticket(output_dir)
             save_training_state(self._masked_model, ticket, Path(output_dir, STATE_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -101,16 +100,14 @@ class Trainer(transformers.Trainer):
                 f"{folder} holds only a ticket; load that with load_ticket, and train anew"
             )
         else:
-            load_training_state(
-                self._masked_model, read_ticket(folder / FILE_NAME), folder / STATE_NAME
-            )
+            load_training_state(self._masked_model, read_ticket(folder), folder / STATE_NAME)
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
         if self.is_fsdp_enabled or best is None:
             super()._load_best_model()
         elif self.args.save_only_model:
-            load_ticket(self._masked_model, Path(best, FILE_NAME))
+            load_ticket(self._masked_model, best)
         else:
             self._load_from_checkpoint(best)
 

@@ -12,11 +12,8 @@ from ..architectures import build_model
 from ..files import PathLike
 from ..patterns.amounts import check_positive
 from . import bases
-from .file import Ticket, TicketError, read_ticket
+from .file import FILE_NAME, Ticket, TicketError, read_ticket
 from .load import apply_ticket
-
-# The ticket's name inside a folder or a Hub repository.
-FILE_NAME = "ticket.safetensors"
 
 
 def from_ticket(
@@ -54,8 +51,6 @@ def from_ticket(
 
 def _locate(source: str, revision: str | None) -> Path:
     path = Path(source)
-    if path.is_dir():
-        return path / FILE_NAME
     # A mistyped path is not sent to the Hub.
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.is_dir()
     if path.exists() or path.suffix == ".safetensors" or not (is_hub_name or revision):

@@ -24,6 +24,8 @@ from ..model.weights import DISTRIBUTIONS, Recipe
 
 FORMAT = "torchprune_ds.ticket"
 VERSION = 2
+# The ticket's name inside a folder or a Hub repository.
+FILE_NAME = "ticket.safetensors"
 SECTIONS = ("manifest", "masks", "values")
 MAX_MANIFEST_BYTES = 1 << 24
 LIBRARIES = ("transformers", "timm")
@@ -188,9 +190,14 @@ def _join(entries: list[Any]) -> Any:
     return joined
 
 
+def file_of(path: PathLike) -> Path:
+    return Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+
+
 def read_ticket(path: PathLike) -> Ticket:
-    """Open and check a ticket without a model. Its masks stay compressed."""
-    if not Path(path).is_file():
+    """Open and check a ticket, or the one in a folder, without a model. Masks stay compressed."""
+    path = file_of(path)
+    if not path.is_file():
         raise FileNotFoundError(f"there is no ticket file at {path}")
     try:
         with safetensors.safe_open(os.fspath(path), framework="numpy") as file:
