@@ -28,8 +28,7 @@ def unbaked(site: Site) -> Tensor:
     if not site.is_baked:
         return weight
     dropped, removed = _removed(site, weight)
-    now = weight[dropped]
-    return weight.clone().index_put_((dropped,), torch.where(now == 0, removed, now))
+    return torch.where(dropped & (weight == 0), removed, weight)
 
 
 def check_reversible(name: str, site: Site) -> None:
@@ -52,10 +51,12 @@ def unbake(site: Site) -> None:
 
 def _is_overwritten(site: Site) -> bool:
     dropped, removed = _removed(site, site.weight)
-    now = site.weight.detach()[dropped]
-    return bool(((now != 0) & (now != removed)).any())
+    return bool((dropped & (site.weight != 0) & (site.weight != removed)).any())
 
 
 def _removed(site: Site, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Where values were removed, and those values in their places among zeros."""
     baked = site.notes["baked"]
-    return ~unpack_bits(baked["bits"].to(weight.device), weight.shape), baked["removed"].to(weight)
+    dropped = ~unpack_bits(baked["bits"].to(weight.device), weight.shape)
+    zeros = weight.detach().new_zeros(weight.shape)
+    return dropped, zeros.masked_scatter_(dropped, baked["removed"].to(weight))
