@@ -41,6 +41,7 @@ def test_command_line_examples(tmp_path, monkeypatch):
         "model.summary",
         "interop.prune",
         "interop.search",
+        "optim.optimizer",
         "scoring",
         "testing",
     ],

@@ -139,11 +139,9 @@ def generation():
         tds.save_ticket(live, Path(folder, "ticket.safetensors"))
         models = {
             "dense": dense,
-            "load_ticket": tds.load_ticket(
-                copy.deepcopy(dense), Path(folder, "ticket.safetensors")
-            ),
+            "load_ticket": tds.load_ticket(type(dense).from_pretrained(NAME), folder),
             "from_ticket": tds.from_ticket(folder),
-            "apply_masks": tds.apply_masks(copy.deepcopy(dense), tds.masks(live)),
+            "apply_masks": tds.apply_masks(type(dense).from_pretrained(NAME), tds.masks(live)),
         }
     options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
     prompt = windows(NAME, manual())[2][:1, :16]

@@ -18,16 +18,16 @@ from torchprune_ds.experiments import TensorBatches, load_images
 from torchprune_ds.experiments.runs import Runs, mean_and_spread
 
 STEPS = 200
-# Every rival gets the best of three rates on the validation split. Masks use fit's default.
+# Every rival gets the best of its rates on the validation split. Masks use fit's default.
 RATES = {
     "masks": [None],
     "full fine-tuning": [1e-3, 3e-3, 1e-2],
     "linear probe": [3e-3, 1e-2, 3e-2],
 }
 TEXT_RATES = RATES | {
-    "full fine-tuning": [3e-5, 1e-4, 3e-4],
-    "linear probe": [0.3, 1.0, 3.0],
-    "LoRA, rank 8": [3e-4, 1e-3, 3e-3],
+    "full fine-tuning": [3e-5, 1e-4, 3e-4, 1e-3],
+    "linear probe": [0.1, 0.3, 1.0, 3.0],
+    "LoRA, rank 8": [3e-4, 1e-3, 3e-3, 1e-2],
 }
 
 
