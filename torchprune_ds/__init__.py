@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from . import methods
+from .compression.api import Report, compress
 from .deploy.sparse import to_sparse
 from .interop.prune import DoubleScorePruning
 from .interop.search import Search
@@ -27,12 +28,14 @@ __all__ = [
     "History",
     "Hook",
     "Metrics",
+    "Report",
     "Search",
     "State",
     "Summary",
     "TicketError",
     "apply_masks",
     "baked_state_dict",
+    "compress",
     "double_score",
     "double_score_mask",
     "edge_popup",

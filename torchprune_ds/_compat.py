@@ -47,6 +47,11 @@ def drop_pre_hook(module: nn.Module, hook: object) -> None:
         del module._forward_pre_hooks[key]
 
 
+def drop_forward_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+
+
 def refresh_weight_lists(module: nn.Module) -> None:
     """Recurrent layers keep a list of their weights beside the parameters."""
     if isinstance(module, nn.RNNBase):

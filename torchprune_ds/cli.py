@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 from . import __version__
 from .experiments import extraction, studies
 from .experiments.extraction import Job
+from .experiments.language import LanguageJob, compress_language_model
 from .experiments.registry import METHODS
 
 PROGRAM = "torchprune-ds"
@@ -21,19 +23,43 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog=PROGRAM, description="Find accurate subnetworks of frozen networks.")
+    parser = _Parser(
+        prog=PROGRAM, description="Prune trained networks, and find tickets in random ones."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(run: Any, name: str, text: str, runs_model: bool = True) -> Any:
+    def command(
+        run: Any, name: str, text: str, runs_model: bool = True, loads_images: bool = True
+    ) -> Any:
         subparser = commands.add_parser(name, help=text, description=text)
         subparser.set_defaults(run=run)
         add = subparser.add_argument
         add("--json", action="store_true", help="print the result as JSON")
-        if runs_model:
+        if runs_model and loads_images:
             add("--data-dir", default=Job.data_dir, help="for downloads (default: %(default)s)")
+        if runs_model:
             add("--device", default=Job.device, help="cpu (default), cuda, ...")
         return add
+
+    add = command(_compress, "compress", "prune a Hugging Face language model", loads_images=False)
+    add("model", help="a Hub name or a folder")
+    add(
+        "--text",
+        required=True,
+        help="plain text or JSON Lines, of the kind that the model will see",
+    )
+    add("--out", required=True, help="a new folder for the model, its tokenizer and the ticket")
+    add("--amount", type=float, help="the fraction to remove")
+    add("--pattern", type=_pattern, help="N:M such as 2:4, or blocks such as 16x16")
+    add("--train-weights", action="store_true", help="adjust the surviving weights too")
+    add("--blockwise", action="store_true", help="one block at a time, for a large model")
+    add("--exclude", action="append", help="a glob of names to leave whole; may be repeated")
+    add("--field", help="where a JSON record has its text (default: text, content or messages)")
+    add("--steps", type=int, help="default: one pass over the text")
+    for option in ("tokens", "window", "batch_size", "seed"):
+        flag, default = "--" + option.replace("_", "-"), getattr(LanguageJob, option)
+        add(flag, type=int, default=default, help="default: %(default)s")
 
     add = command(_extract, "extract", "find a strong ticket in a random network")
     add(
@@ -65,8 +91,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _pattern(text: str) -> str | tuple[int, int]:
+    sides = re.fullmatch(r"(\d+)x(\d+)", text)
+    return text if sides is None else (int(sides[1]), int(sides[2]))
+
+
+def _job(kind: Any, args: argparse.Namespace) -> Any:
+    return kind(**{field.name: getattr(args, field.name) for field in dataclasses.fields(kind)})
+
+
+def _compress(args: argparse.Namespace) -> tuple[Any, str]:
+    result = compress_language_model(_job(LanguageJob, args))
+    lines = [
+        f"perplexity before: {result['perplexity_before']:.2f} "
+        f"(on {result['held_out_tokens']:,} held-out tokens)",
+        f"perplexity after:  {result['perplexity']:.2f} "
+        f"({result['density']:.1%} of the pruned matrices kept)",
+        f"\nwrote {args.out}",
+    ]
+    return result, "\n".join(lines)
+
+
 def _extract(args: argparse.Namespace) -> tuple[Any, str]:
-    job = Job(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Job)})
+    job = _job(Job, args)
     result, table = extraction.extract(job)
     lines = [
         f"test accuracy before: {result['accuracy_before']:.2%} (random weights, no mask)",

@@ -36,6 +36,9 @@ class Bar:
     def advance(self, steps: int = 1) -> None:
         self.progress.advance(self.task, steps)
 
+    def resize(self, total: int) -> None:
+        self.progress.update(self.task, total=total)
+
     def describe(self, description: str) -> None:
         self.progress.update(self.task, description=description)
 

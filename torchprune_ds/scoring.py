@@ -78,7 +78,7 @@ def double_score(
         method.attach(target, from_model=True)
     if methods[0].budget is not None:
         BudgetHook(methods[0].budget, model)
-    _settle_the_rest(model, trainable, rest, train_weights)
+    settle_the_rest(model, trainable, rest, train_weights)
     return model
 
 
@@ -122,7 +122,7 @@ def edge_popup(
     ]
     for target, method in zip(chosen, methods, strict=True):
         method.attach(target, from_model=True)
-    _settle_the_rest(model, trainable, rest, train_weights)
+    settle_the_rest(model, trainable, rest, train_weights)
     return model
 
 
@@ -199,7 +199,7 @@ def apply_masks(model: Model, masks: Mapping[str, Tensor], *, train_weights: boo
     for target in chosen:
         attach(target.sites, FixedMask.of(checked[target.name], train_weights))
     rest = [target for target in targets if target.name not in checked]
-    _settle_the_rest(model, [], rest, train_weights)
+    settle_the_rest(model, [], rest, train_weights)
     return model
 
 
@@ -216,9 +216,10 @@ def _starts_of(targets: list[Target], start: Starts) -> list[starts.Start]:
     return [start if mask is None else mask for mask in masks]
 
 
-def _settle_the_rest(
+def settle_the_rest(
     model: nn.Module, trainable: list[Target], rest: list[Target], train_weights: bool
 ) -> None:
+    """Let `trainable` train, and freeze the `rest` of the unmasked unless `train_weights`."""
     for site in (target.site for target in rest if target.site.masking is None):
         (let_train if train_weights else keep_as_it_is)(site)
     for target in trainable:

@@ -14,8 +14,10 @@ from .rigl import rigl
 from .set import set_
 from .shared import Found
 from .snip import snip
+from .sparsegpt import sparsegpt
 from .synflow import synflow
 from .uniform import random
+from .wanda import wanda
 
 __all__ = [
     "Found",
@@ -28,5 +30,7 @@ __all__ = [
     "rigl",
     "set_",
     "snip",
+    "sparsegpt",
     "synflow",
+    "wanda",
 ]

@@ -1,7 +1,7 @@
 """Which parameters get a mask: the default choice, and ``include``, ``exclude`` and the rest."""
 
 import difflib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from fnmatch import fnmatchcase
 
 import torch
@@ -24,27 +24,14 @@ def choose(
     with_biases: bool = True,
 ) -> tuple[list[Target], list[Target], list[Target]]:
     """Split the parameters into those to mask, those to keep trainable, and the rest."""
-    targets, modules = stored_targets(model), plain_modules(model)
+    targets = stored_targets(model)
     for target in targets:
         if any(nn.parameter.is_lazy(t) for t in target.site.originals.values()):
             raise ValueError(f"{target.name} is lazy; run one forward pass to give it a shape")
     usual = {t.name for t in usual_targets(model, targets) if with_biases or not is_bias(t.site)}
-
-    def matched(selector: Selector, label: str, narrow: bool = False) -> set[str]:
-        names: set[str] = set()
-        for rule in _rules(selector, label):
-            found = {t.name for t in targets if any(_matches(rule, n, modules) for n in t.names)}
-            if not found:
-                raise ValueError(f"{label}={rule!r} matches no parameter; {_near(rule, targets)}")
-            # "encoder.*" means the encoder's usual tensors, and "*.pos_embed" means itself.
-            if narrow and isinstance(rule, str | type):
-                found = found & usual or found
-            names |= found
-        return names
-
-    trainable = matched(keep_trainable, "keep_trainable")
-    included = usual if include is None else matched(include, "include", narrow=True)
-    chosen = included - matched(exclude, "exclude") - trainable
+    trainable = matched_by(keep_trainable, "keep_trainable", model)
+    included = usual if include is None else matched_by(include, "include", model, usual)
+    chosen = included - matched_by(exclude, "exclude", model) - trainable
     if not chosen:
         raise ValueError(
             "no parameter is left to mask; name some with include=, "
@@ -58,6 +45,22 @@ def choose(
         [t for t in targets if t.name in trainable],
         [t for t in targets if t.name not in chosen and t.name not in trainable],
     )
+
+
+def matched_by(
+    selector: Selector, label: str, model: nn.Module, preferred: Set[str] = frozenset()
+) -> set[str]:
+    """The names of the parameters that `selector` matches."""
+    names: set[str] = set()
+    if rules := _rules(selector, label):
+        targets, modules = targets_of(model), plain_modules(model)
+    for rule in rules:
+        found = {t.name for t in targets if any(_matches(rule, n, modules) for n in t.names)}
+        if not found:
+            raise ValueError(f"{label}={rule!r} matches no parameter; {_near(rule, targets)}")
+        # "encoder.*" means the encoder's usual tensors, and "*.pos_embed" means itself.
+        names |= (found & preferred or found) if isinstance(rule, str | type) else found
+    return names
 
 
 def usual_targets(model: nn.Module, targets: list[Target]) -> list[Target]:

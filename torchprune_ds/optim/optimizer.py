@@ -116,9 +116,7 @@ def make_optimizer(
         >>> scheduler.step()
     """
     check_positive(steps=steps)
-    for rate in (lr, weight_lr):
-        if rate is not None and not 0 < rate < math.inf:
-            raise ValueError(f"a learning rate must be positive and finite, got {rate!r}")
+    check_rates(lr, weight_lr)
     if not 0 <= weight_decay < math.inf:
         raise ValueError(f"weight_decay must be finite and not negative, got {weight_decay!r}")
     reshard(model)
@@ -128,7 +126,7 @@ def make_optimizer(
     groups, updates = [], []
     for warm in sorted({mask.warm_start for mask in masks}):
         members = [mask for mask in masks if mask.warm_start == warm]
-        settings = (_warm_start if warm else _random_start)(lr, steps)
+        settings = (warm_start_settings if warm else _random_start_settings)(lr, steps)
         groups.append({"params": [mask.scores for mask in members], **settings})
         updates.append([update_of[mask] for mask in members])
     scores = {id(mask.scores) for mask in masks}
@@ -149,12 +147,18 @@ def make_optimizer(
     return optimizer, WarmupDecay(optimizer, steps)
 
 
+def check_rates(*rates: float | None) -> None:
+    for rate in rates:
+        if rate is not None and not 0 < rate < math.inf:
+            raise ValueError(f"a learning rate must be positive and finite, got {rate!r}")
+
+
 def score_lr(steps: int) -> float:
     """The default peak rate from a random start."""
     return RANDOM_START_RATE / math.sqrt(steps)
 
 
-def _random_start(lr: float | None, steps: int) -> Group:
+def _random_start_settings(lr: float | None, steps: int) -> Group:
     lr = lr or score_lr(steps)
     # Without the pull, a score that was useful early drifts too far away ever to flip again.
     # A mask needs longer than weights do to stop flipping, so its rate decays as a square.
@@ -166,7 +170,7 @@ def _random_start(lr: float | None, steps: int) -> Group:
     }
 
 
-def _warm_start(lr: float | None, steps: int) -> Group:
+def warm_start_settings(lr: float | None, steps: int) -> Group:
     return ({} if lr else steering_settings(steps)) | {
         "lr": lr or WARM_START_LR * min(math.sqrt(LONG_RUN / steps), 1),
         # A score adds its gradients up anyway, and momentum would only make it overshoot.

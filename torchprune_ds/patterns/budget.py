@@ -61,6 +61,10 @@ class Budget:
                 self._keep, self._size, self.loaded = sum(map(int, shares)), len(shares), set()
         return self._keep
 
+    def resize(self, keep: int) -> None:
+        self._keep = keep
+        self.renew()
+
     def renew(self, communicate: bool = True) -> None:
         """Sharded scores keep their shares unless the ranks may `communicate`."""
         self.end_pass()

@@ -12,6 +12,11 @@ from .batches import Objective, Outcome, batch_size
 from .guard import StepGuard
 
 
+def check_autocast(autocast: torch.dtype | None) -> None:
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise ValueError(f"autocast must be torch.bfloat16 or torch.float16, got {autocast!r}")
+
+
 class Updater:
     def __init__(
         self,
@@ -21,8 +26,7 @@ class Updater:
         autocast: torch.dtype | None,
         max_grad_norm: float | None,
     ) -> None:
-        if autocast not in (None, torch.bfloat16, torch.float16):
-            raise ValueError(f"autocast must be torch.bfloat16 or torch.float16, got {autocast!r}")
+        check_autocast(autocast)
         if max_grad_norm is not None and not 0 < max_grad_norm < math.inf:
             raise ValueError(f"max_grad_norm must be positive and finite, got {max_grad_norm!r}")
         self.objective, self.optimizer, self.ranks = objective, optimizer, ranks

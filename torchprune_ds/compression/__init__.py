@@ -1,0 +1,1 @@
+"""Pruning a trained model. docs/compression.md gives the method and its reasons."""
