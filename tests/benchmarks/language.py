@@ -7,7 +7,6 @@ import argparse
 import copy
 import functools
 import json
-import pydoc_data.topics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from corpora import manual
 from memory import status
 from timing import duration, interleave, ratio, show
 
@@ -24,13 +24,6 @@ from torchprune_ds.experiments.runs import Runs, mean_and_spread
 
 NAME, STEPS, BATCH, WINDOW = "distilbert/distilgpt2", 300, 2, 64
 LORA_RATES = [1e-3, 3e-3, 1e-2]
-
-
-def manual():
-    """Each paragraph once, as the topics repeat one another."""
-    topics = pydoc_data.topics.topics.values()
-    paragraphs = dict.fromkeys(" ".join(p.split()) for t in topics for p in t.split("\n\n"))
-    return "\n\n".join(paragraphs)
 
 
 @functools.cache

@@ -77,8 +77,6 @@ def magnitude(model, batches, amount, rate, gradual):
         if step == 0 or (gradual and step % 10 == 0 and step <= STEPS // 2):
             share = 1 - (1 - 2 * step / STEPS) ** 3 if gradual else 1
             for layer in layers if step else ():
-                # As in Zhu and Gupta's method, a pruned weight keeps its value and may return.
-                layer.weight_mask = torch.ones_like(layer.weight_mask)
                 prune.remove(layer, "weight")
             prune.global_unstructured(
                 pairs, prune.L1Unstructured, amount=round(amount * share * total)

@@ -22,6 +22,10 @@ def test_ddp_and_fsdp_match_one_process(tmp_path):
     assert run_on_two_ranks("distributed.py", tmp_path) == 2
 
 
+def test_compress_under_ddp_and_fsdp_matches_one_process(tmp_path):
+    assert run_on_two_ranks("distributed_compress.py", tmp_path) == 2
+
+
 def test_our_trainer_resumes_under_ddp(tmp_path):
     pytest.importorskip("transformers")
     assert run_on_two_ranks("distributed_trainer.py", tmp_path) == 2

@@ -131,4 +131,16 @@ def test_blocks_that_pass_on_more_than_their_outputs_are_refused():
             return self[1](self[0](x, notes), notes) + sum(notes)
 
     with pytest.raises(ValueError, match="cannot run one at a time"):
-        tds.compress(Summing([Noting(4, 4), Noting(4, 4)]), torch.randn(3, 8, 4), 0.5, blockwise=True)
+        tds.compress(
+            Summing([Noting(4, 4), Noting(4, 4)]), torch.randn(3, 8, 4), 0.5, blockwise=True
+        )
+
+
+def test_the_report_on_a_deep_model_is_its_true_divergence():
+    model, batch = from_transformers("GPT2LMHeadModel", num_hidden_layers=5, initializer_range=0.5)
+    real, reports = batch["attention_mask"], []
+    dense = model.eval()(**batch).logits[real].softmax(1).detach()
+    tds.compress(model, [batch] * 30, 0.5, steps=0, blockwise=True, report=reports.append)
+    pruned = model(**batch).logits[real].log_softmax(1)
+    expected = nn.functional.kl_div(pruned, dense, reduction="batchmean")
+    assert reports[0].divergence == pytest.approx(float(expected), rel=1e-4)

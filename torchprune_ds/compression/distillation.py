@@ -1,6 +1,5 @@
 """Training a replica's scores, and perhaps its weights, to give the dense model's outputs."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from ..console import Bar
 from ..masking.learned import LearnedMask
 from ..masking.starts import BAND, LOG_SCALE
 from ..model.axes import fan_in, is_bias
-from ..model.parametrized import masking_once
 from ..model.patterned import PatternName
 from ..model.targets import Target
 from ..optim.optimizer import LEAST_WARMUP, Group, MaskOptimizer, warm_start_settings
@@ -36,7 +34,7 @@ LEAD = LOG_SCALE * BAND
 SCORE_LR = 0.02
 GROUP_SCORE_LR = 0.06
 # A step may change a weight by its size times this over the inputs that its output keeps.
-WEIGHT_RATE = 2.0
+WEIGHT_RATE = 4.0
 MOST_WEIGHT_RATE = 0.2
 # The statistics of a smaller batch are too noisy to normalise by.
 LEAST_NORM_BATCH = 8
@@ -93,10 +91,9 @@ class Distillation(Objective):
     def measure(self, calls: list[Call], ranks: Ranks) -> list[float]:
         """The mean divergence, and then the mean of the user's loss if there is one."""
         rows = []
-        with contextlib.nullcontext() if ranks.sharded else masking_once():
-            for call in calls:
-                size = batch_size(call.args, call.kwargs, None)
-                rows.append([size, *(size * float(loss) for loss in self._losses(call, True))])
+        for call in calls:
+            size = batch_size(call.args, call.kwargs, None)
+            rows.append([size, *(size * float(loss) for loss in self._losses(call, True))])
         examples, *totals = ranks.sum([sum(column) for column in zip(*rows, strict=True)])
         return [total / examples for total in totals]
 

@@ -122,7 +122,8 @@ def _threshold(contests: Tensor, amount: float) -> Tensor:
 
 def _leads(layer: Layer, gains: Tensor, squares: Tensor, amount: float, keep: int) -> Tensor:
     contests = layer.contests(gains)
-    usual = _threshold(squares.view(len(contests), 1, -1, 1), amount).clamp_(min=MARGIN**2)
+    usual = _threshold(squares.view(len(contests), 1, -1, 1), max(amount, 0.5))
+    usual.clamp_(min=MARGIN**2)
 
     def level(values: Tensor) -> Tensor:
         # A logarithm of the magnitude, which passes smoothly through the gains below zero.

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import kernels
 from ..console import Bar
 from ..kernels.bits import pack_bits
 from ..masking import starts
@@ -22,13 +21,13 @@ from .calibration import Calibration
 from .distillation import LEAD, BatchNorm, Distillation, Plan, train, weight_rates
 from .inputs import gram_matrices
 from .layer import Layer
-from .layerwise import TINY, Solution, solve
+from .layerwise import Solution, solve
 from .replicas import Changes, Replica, stored_in
 
 # A start can be trusted up to this amount. The rest is removed while the masks train.
-ONE_SHOT_AMOUNT = 0.7
-# In the split of an amount, a tensor's entries count for less by this power of its size.
-SIZE_PENALTY = 0.25
+ONE_SHOT_AMOUNT = 0.5
+# A tensor's first density falls as this power of its size.
+SIZE_PENALTY = 0.15
 # Scores stay positive within this lead.
 MOST_LEAD = 20.0
 
@@ -80,32 +79,23 @@ class Stage:
         return start, end if end.losses[-1] < start.losses[-1] else start
 
     def _solve(self, grams: list[Tensor | None], keep: int | None) -> list[Solution]:
-        def layer(place: int) -> Layer:
-            return Layer(self.targets[place], grams[place], self.plan.pattern)
-
-        places, solutions = range(len(self.targets)), []
-        shares = None if keep is None else self._split([_worth(layer(i)) for i in places], keep)
+        sizes = [t.site.weight.numel() // self.patterns[0].unit_size for t in self.targets]
+        shares, solutions = None if keep is None else first_split(sizes, keep), []
         for place, target in enumerate(self.targets):
             self.bar.describe(f"solving {target.name}")
-            fixed = self.patterns[place].fixed_count(target.site.weight.shape)
+            layer = Layer(target, grams[place], self.plan.pattern)
+            share = shares[place] if shares else layer.pattern.fixed_count(layer.weight.shape)
             refit = self.plan.train_weights and not target.site.beneath
-            solutions.append(solve(layer(place), shares[place] if shares else fixed or 0, refit))
+            solutions.append(solve(layer, share or 0, refit))
         return solutions
-
-    def _split(self, worths: list[Tensor], keep: int) -> list[int]:
-        for worth in worths:
-            worth.masked_fill_(self._floor(worth, keep), torch.finfo(worth.dtype).max)
-        return kernels.split(worths, keep, False).tolist()
-
-    def _floor(self, values: Tensor, keep: int) -> Tensor:
-        """The units that keep a tensor alive."""
-        return top_k_mask(values, math.ceil(starts.FLOOR * keep / self.units * values.numel()))
 
     def _scores(self, place: int, solution: Solution, keep: int | None = None) -> Tensor:
         pattern = self.patterns[place]
         leads = (pattern.reduce(solution.leads) / pattern.unit_size).clamp_(-MOST_LEAD, MOST_LEAD)
         if keep is not None:
-            leads.masked_fill_(self._floor(leads, keep), MOST_LEAD)
+            # These keep the tensor alive, whatever the others gain.
+            floor = math.ceil(starts.FLOOR * keep / self.units * leads.numel())
+            leads.masked_fill_(top_k_mask(leads, floor), MOST_LEAD)
         return leads.mul_(LEAD).add_(starts.THRESHOLD)
 
     def _changes_of(self, solutions: list[Solution]) -> Changes:
@@ -190,7 +180,13 @@ class Stage:
         return student
 
 
-def _worth(layer: Layer) -> Tensor:
-    """Each unit's importance, on a scale that all tensors share."""
-    worth = layer.pattern.reduce(layer.importance().abs_())
-    return worth.div_((worth.mean() * worth.numel() ** SIZE_PENALTY).clamp(min=TINY))
+def first_split(sizes: list[int], keep: int) -> list[int]:
+    """How many units each tensor starts with. A small one is cheap to spare."""
+    shares, waiting = [0] * len(sizes), sorted(range(len(sizes)), key=sizes.__getitem__)
+    claims = [size ** (1 - SIZE_PENALTY) for size in sizes]
+    for turn, place in enumerate(waiting):
+        rest = waiting[turn + 1 :]
+        fair = math.ceil(keep * claims[place] / (claims[place] + sum(claims[i] for i in rest)))
+        shares[place] = min(fair, sizes[place], keep)
+        keep -= shares[place]
+    return shares
