@@ -33,7 +33,7 @@ def prune_and_measure(folder, name, method, work, tokens, seed, damping, splits)
                 models[0], batches, damping=damping, **options
             ).trained
         elif method != "dense":
-            tds.compress(models[0], batches, **options, **FORMS[method], progress=False)
+            tds.compress(models[0], batches, **options, **FORMS[method])
 
     seconds, memory = measure(prune)
     return corpus.perplexities(models[0], splits) | {"seconds": seconds, "memory": memory}
