@@ -39,6 +39,8 @@ def test_command_line_examples(tmp_path, monkeypatch):
     [
         "patterns.selection",
         "model.summary",
+        "compression.api",
+        "deploy.shrinking",
         "interop.prune",
         "interop.search",
         "optim.optimizer",

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from . import methods
 from .compression.api import Report, compress
+from .deploy.shrinking import shrink
 from .deploy.sparse import to_sparse
 from .interop.prune import DoubleScorePruning
 from .interop.search import Search
@@ -53,6 +54,7 @@ __all__ = [
     "save_ticket",
     "score_parameters",
     "scores_for_mask",
+    "shrink",
     "summary",
     "to_prune",
     "to_sparse",

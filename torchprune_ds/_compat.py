@@ -65,6 +65,14 @@ def detach_weight_lists(state: dict[str, Any]) -> None:
         state["_flat_weights"] = [w if w is None or w.is_leaf else w.detach() for w in weights]
 
 
+def schema_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments in order and by name, with defaults. With no schema they are numbered."""
+    if (schema := getattr(operator, "_schema", None)) is None:
+        return {str(place): value for place, value in enumerate([*args, *kwargs.values()])}
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The user's model inside ``torch.compile`` and the data-parallel wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):

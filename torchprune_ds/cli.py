@@ -11,8 +11,12 @@ from typing import Any, NoReturn
 from . import __version__
 from .experiments import extraction, studies
 from .experiments.extraction import Job
-from .experiments.language import LanguageJob, compress_language_model
+from .experiments.jobs import USUAL_MULTIPLE, CompressionJob
+from .experiments.language import compress_language_model
 from .experiments.registry import METHODS
+from .experiments.vision import compress_classifier
+from .model.summary import Summary, Widths
+from .patterns.channels import NOUNS
 
 PROGRAM = "torchprune-ds"
 
@@ -42,24 +46,32 @@ def _parser() -> argparse.ArgumentParser:
             add("--device", default=Job.device, help="cpu (default), cuda, ...")
         return add
 
-    add = command(_compress, "compress", "prune a Hugging Face language model", loads_images=False)
-    add("model", help="a Hub name or a folder")
-    add(
-        "--text",
-        required=True,
-        help="plain text or JSON Lines, of the kind that the model will see",
-    )
-    add("--out", required=True, help="a new folder for the model, its tokenizer and the ticket")
+    add = command(_compress, "compress", "prune a language or vision model", loads_images=False)
+    add("model", help="a Hub name or folder; with --images, a name of timm or torchvision:NAME")
+    add("--text", help="plain text or JSON Lines, of the kind that the model will see")
+    add("--images", help="a folder of images, which need no labels")
+    add("--out", required=True, help="a new folder for the result")
     add("--amount", type=float, help="the fraction to remove")
-    add("--pattern", type=_pattern, help="N:M such as 2:4, or blocks such as 16x16")
+    add("--pattern", type=_pattern, help="N:M such as 2:4, blocks such as 16x16, or channels")
     add("--train-weights", action="store_true", help="adjust the surviving weights too")
     add("--blockwise", action="store_true", help="one block at a time, for a large model")
+    add(
+        "--cost",
+        choices=NOUNS,
+        default=CompressionJob.cost,
+        help="what an amount of channels counts",
+    )
+    add("--multiple", type=int, help=f"of which widths are multiples (default: {USUAL_MULTIPLE})")
+    add("--uniform", action="store_true", help="the same widths in every block")
     add("--exclude", action="append", help="a glob of names to leave whole; may be repeated")
     add("--field", help="where a JSON record has its text (default: text, content or messages)")
-    add("--steps", type=int, help="default: one pass over the text")
-    for option in ("tokens", "window", "batch_size", "seed"):
-        flag, default = "--" + option.replace("_", "-"), getattr(LanguageJob, option)
-        add(flag, type=int, default=default, help="default: %(default)s")
+    add("--weights", help="a safetensors state dict of your own for the vision model")
+    add("--image-size", type=int, help="default: the model's")
+    add("--steps", type=int, help="default: one pass over the data")
+    add("--batch-size", type=int, help="default: 2 windows or 32 images")
+    for option in ("tokens", "window", "examples", "seed"):
+        default = getattr(CompressionJob, option)
+        add(f"--{option}", type=int, default=default, help="default: %(default)s")
 
     add = command(_extract, "extract", "find a strong ticket in a random network")
     add(
@@ -101,15 +113,30 @@ def _job(kind: Any, args: argparse.Namespace) -> Any:
 
 
 def _compress(args: argparse.Namespace) -> tuple[Any, str]:
-    result = compress_language_model(_job(LanguageJob, args))
-    lines = [
-        f"perplexity before: {result['perplexity_before']:.2f} "
-        f"(on {result['held_out_tokens']:,} held-out tokens)",
-        f"perplexity after:  {result['perplexity']:.2f} "
-        f"({result['density']:.1%} of the pruned matrices kept)",
-        f"\nwrote {args.out}",
-    ]
-    return result, "\n".join(lines)
+    job = _job(CompressionJob, args)
+    if (job.text is None) == (job.images is None):
+        raise ValueError("give either --text or --images")
+    result, lines = (compress_classifier if job.text is None else compress_language_model)(job), []
+    if "widths" in result:
+        before, after = (1000 * seconds for seconds in result["latency"])
+        lines += [
+            f"{Summary((), Widths.of(result['widths']))}\n",
+            f"latency at batch {result['batch_size']}: {before:.1f} ms, then {after:.1f} ms "
+            f"({before / after:.2f} times as fast)",
+        ]
+    else:
+        lines.append(f"kept: {result['density']:.1%} of the pruned matrices")
+    if job.text is None:
+        count = result["held_out_images"]
+        lines.append(
+            f"the same class as before: {result['agreement']:.1%} of {count} held-out images"
+        )
+    else:
+        where = f"on {result['held_out_tokens']:,} held-out tokens"
+        lines.append(f"perplexity before: {result['perplexity_before']:.2f} {where}")
+        lines.append(f"perplexity after:  {result['perplexity']:.2f}")
+    loader = "from_pretrained" if result.get("stock") else "torchprune_ds.from_ticket"
+    return result, "\n".join([*lines, f"\nwrote {job.out}, which {loader} loads"])
 
 
 def _extract(args: argparse.Namespace) -> tuple[Any, str]:

@@ -35,6 +35,23 @@ def density_per_layer(model: nn.Module) -> Figure:
     return figure
 
 
+def widths(model: nn.Module) -> Figure:
+    """One bar for each group of channels or heads: the share that is kept, with the counts."""
+    if (table := summary(model).widths) is None:
+        raise ValueError('the model has no widths; prune it with pattern="channels"')
+    figure = Figure(figsize=(7, 1.3 + 0.25 * len(table.rows)), layout="constrained")
+    axes = figure.subplots()
+    positions = range(len(table.rows))
+    axes.barh(positions, 1, color="0.9")
+    bars = axes.barh(positions, [row.kept / row.size for row in table.rows])
+    labels = [f"{row.kept} of {row.size} {row.kind}" for row in table.rows]
+    axes.bar_label(bars, labels, padding=2, fontsize=8)
+    axes.set_yticks(positions, [literal(row.name) for row in table.rows])
+    axes.set(xlim=(0, 1.4), xticks=[0, 0.5, 1], xlabel="share kept")
+    axes.invert_yaxis()
+    return figure
+
+
 def training_curves(history: History) -> Figure:
     """Accuracy (or loss, where there are no classes) and densities, epoch by epoch."""
     figure = Figure(figsize=(9, 3.4), layout="constrained")

@@ -6,24 +6,31 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from ._compat import unwrap
+from .channels.gating import Gating, Unsaved, check_channel_options
 from .interop.prune import DoubleScorePruning, refuse_second_mask
 from .masking import starts
 from .masking.base import FixedMask
+from .masking.channels import ChannelScores
 from .masking.learned import build_masks
 from .model.attach import BudgetHook, attach, keep_as_it_is, let_train
 from .model.patterned import PatternName, pattern_of
 from .model.pretrained import keep_save_pretrained_right
+from .model.prunable import targets_to_prune
 from .model.selectors import (
     Selector,
     check_maskable,
     checked_masks,
     choose,
     lookup,
+    matched_by,
     stored_targets,
     targets_at,
 )
-from .model.targets import Model, Site, Target
+from .model.targets import Model, Site, Target, targets_of
 from .patterns.amounts import Amount, kept_units
+from .patterns.channels import CostName
+from .training.calls import call_for
 
 Starts = Literal["random", "dense"] | Mapping[str, Tensor]
 
@@ -39,6 +46,10 @@ def double_score(
     pattern: PatternName = None,
     seed: int | None = None,
     train_weights: bool = False,
+    example: Any = None,
+    cost: CostName = "parameters",
+    multiple: int = 1,
+    uniform: bool = False,
 ) -> Model:
     """Freeze `model` and give its weights learnable masks, in place.
 
@@ -56,9 +67,12 @@ def double_score(
             every step. This is edge-popup with one global ranking.
         pattern: what is kept or removed together. ``"2:4"``, or any ``"N:M"``, keeps N of every M
             consecutive inputs and takes no amount. A pair such as ``(16, 16)`` makes blocks of so
-            many outputs by inputs. Biases then stay unmasked.
+            many outputs by inputs. Biases then stay unmasked. ``"channels"`` removes whole
+            channels, neurons and heads, for :func:`shrink`.
         seed: for the scores. By default they come from torch's global generator.
         train_weights: freeze nothing, and train the weights along with the scores.
+        example: with ``"channels"``, a batch on which to trace the model.
+        cost, multiple, uniform: with ``"channels"``, as for :func:`compress`.
 
     Returns:
         `model`.
@@ -68,6 +82,22 @@ def double_score(
         >>> [name for name, parameter in model.named_parameters() if parameter.requires_grad][:2]
         ['0.parametrizations.weight.0.scores', '0.parametrizations.bias.0.scores']
     """
+    if check_channel_options(pattern, cost, multiple, uniform):
+        if example is None or isinstance(start, Mapping):
+            raise ValueError(
+                'pattern="channels" needs a batch as example=, and takes no given start'
+            )
+        plain, (selected, _) = unwrap(model), targets_to_prune(model, include, exclude)
+        names, call = matched_by(keep_trainable, "keep_trainable", model), call_for(plain, example)
+        gating = Gating.of(plain, call, selected, exclude, multiple, uniform)
+        allowance = None if amount is None else gating.channels.budget_for(amount, cost)
+        scores = ChannelScores(gating.channels, gating.magnitudes(), allowance, cost, start, seed)
+        gated = [target for target, _ in gating.gates]
+        gating.attach(gated, scores, [train_weights or target.name in names for target in gated])
+        Site(plain, "").note(example=Unsaved.of(call))
+        trainable = [target for target in targets_of(model) if target.name in names]
+        settle_the_rest(model, trainable, targets_of(model), train_weights)
+        return model
     chosen, trainable, rest = choose(model, include, exclude, keep_trainable, pattern is None)
     patterns = [pattern_of(target, pattern) for target in chosen]
     weights, each = [target.site.weight for target in chosen], _starts_of(chosen, start)

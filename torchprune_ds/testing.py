@@ -5,6 +5,7 @@ This needs the ``testing`` extra.
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
 
+from .deploy.shrinking import shrink
 from .interop.prune import DoubleScorePruning
 from .model import export, removal
 from .model.targets import Site, targets_of
@@ -92,7 +94,9 @@ def check_module(
         inputs: its positional arguments.
         kwargs: its keyword arguments.
         max_examples: how many sets of masks to try.
-        options: ``include`` and ``exclude`` for :func:`double_score`.
+        options: ``include`` and ``exclude`` for :func:`double_score`. With ``pattern="channels"``
+            the check is another: that gradients reach the scores, and that :func:`shrink` keeps
+            the output under generated masks. The inputs must then be all positional or all named.
 
     Example:
         >>> check_module(nn.Conv1d(2, 3, 3), torch.randn(1, 2, 8))
@@ -103,6 +107,10 @@ def check_module(
         map_tensors(lambda t: outputs.append(t) or t, model(*inputs, **(kwargs or {})))  # type: ignore[func-returns-value]
         return [output for output in outputs if output.is_floating_point()]
 
+    if options.get("pattern") == "channels":
+        # A batch ends with its target.
+        _check_shrinking(module, run, kwargs or (*inputs, None), max_examples, options)
+        return
     masked = double_score(copy.deepcopy(module).eval(), start="dense", seed=0, **options)
     sites = {target.name: target.site for target in targets_of(masked) if target.site.masking}
     weights = {name: site.weight.detach().clone() for name, site in sites.items()}
@@ -135,6 +143,27 @@ def check_module(
     check_masks()
     with torch.no_grad():
         _assert_same(run(masked), run(removal.remove(masked)), "removal changes the output")
+
+
+def _check_shrinking(
+    module: nn.Module,
+    run: Callable[[nn.Module], list[Tensor]],
+    example: Any,
+    count: int,
+    options: dict[str, Any],
+) -> None:
+    masked = double_score(copy.deepcopy(module).eval(), example=example, seed=0, **options)
+    (scores,), generator = export.score_parameters(masked), torch.Generator().manual_seed(0)
+    torch.stack([output.square().sum() for output in run(masked)]).sum().backward()
+    assert scores.grad is not None and scores.grad.any(), "no gradient reaches the scores"
+    with torch.no_grad():
+        for _ in range(count):
+            scores.copy_(scores[torch.randperm(len(scores), generator=generator, device="cpu")])
+            try:
+                small = shrink(masked)
+            except RuntimeError as error:
+                raise AssertionError(str(error)) from error
+            torch.testing.assert_close(run(small), run(masked), rtol=1e-3, atol=1e-4)
 
 
 def _method(masking: nn.Module | None) -> DoubleScorePruning:

@@ -18,6 +18,7 @@ from torchprune_ds.experiments.runs import Runs
 
 WORK = {"0.5": {"amount": 0.5}, "0.7": {"amount": 0.7}, "2:4": {"pattern": "2:4"}}
 FORMS = {"frozen": {}, "train_weights": {"train_weights": True}, "blockwise": {"blockwise": True}}
+TOKENS = {"distilgpt2": 32_768, "smollm2": 16_384}
 DAMPINGS = [0.01, 0.03, 0.1]
 
 
@@ -44,7 +45,7 @@ def run(**settings):
 
 
 def result(name, method, work, damping=None, splits=("test", "manual")):
-    settings = {"name": name, "method": method, "work": work, "tokens": ARGS.tokens}
+    settings = {"name": name, "method": method, "work": work, "tokens": TOKENS[name]}
     return RUNS.get(run, **settings, seed=ARGS.seed, damping=damping, splits=splits)
 
 
@@ -119,7 +120,6 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="+", choices=SECTIONS)
     parser.add_argument("--work", nargs="+", default=list(WORK), choices=WORK)
     parser.add_argument("--methods", nargs="+", default=["Wanda", "SparseGPT", *FORMS])
-    parser.add_argument("--tokens", type=int, default=32_768)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", default="results")
     ARGS = parser.parse_args()

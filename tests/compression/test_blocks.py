@@ -8,10 +8,10 @@ from torch import nn
 
 import torchprune_ds as tds
 from torchprune_ds.compression.blocks import Walk
-from torchprune_ds.compression.calls import call_for, tensors_in
-from torchprune_ds.compression.selection import targets_to_prune
 from torchprune_ds.kernels.bits import pack_bits
 from torchprune_ds.masking.learned import LearnedMask
+from torchprune_ds.model.prunable import targets_to_prune
+from torchprune_ds.training.calls import call_for, tensors_in
 
 SIZES = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2, "vocab_size": 20}
 
@@ -103,7 +103,9 @@ def test_work_is_linear_in_depth_and_one_block_has_scores_at_a_time():
             calls.update([output.requires_grad])
             if output.requires_grad:
                 gc.collect()
-                alive.append(sum(type(thing) is LearnedMask for thing in gc.get_objects()))
+                alive.append(
+                    sum(issubclass(type(thing), LearnedMask) for thing in gc.get_objects())
+                )
 
         for block in blocks:
             block[1].register_forward_hook(note)

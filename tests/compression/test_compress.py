@@ -242,7 +242,15 @@ def test_a_loss_of_your_own_trains_on_the_labels():
     batches = [(x, -model(x).detach()) for x in inputs]
     distilled = copy.deepcopy(model)
     compressed(distilled, batches, 0.5, train_weights=True)
-    compressed(model, batches, 0.5, train_weights=True, loss_fn=functional.mse_loss, steps=60)
+    compressed(
+        model,
+        batches,
+        0.5,
+        train_weights=True,
+        loss_fn=functional.mse_loss,
+        steps=60,
+        weight_lr=0.03,
+    )
     ours, theirs = (tds.evaluate(m, batches, functional.mse_loss).loss for m in (model, distilled))
     assert ours < 0.1 * theirs
 

@@ -11,13 +11,14 @@ from torch import nn
 from torch.nn import functional
 
 from torchprune_ds.compression import divergence as divergences
-from torchprune_ds.compression.calls import call_for
+from torchprune_ds.compression import whitening
 from torchprune_ds.compression.divergence import divergence, kind_of_outputs
 from torchprune_ds.compression.inputs import gram_matrices
 from torchprune_ds.compression.layer import Layer
 from torchprune_ds.compression.layerwise import solve
 from torchprune_ds.model.selectors import choose
 from torchprune_ds.sharding import Ranks
+from torchprune_ds.training.calls import call_for
 
 
 def layers_of(model, *batches, pattern=None):
@@ -116,13 +117,26 @@ def test_a_refit_is_the_ridge_regression_under_its_mask(pattern):
     x, weight, layer = problem(pattern)
     leads, refitted = solve(layer, 256 // layer.pattern.unit_size, refit=True)
     # The damping, as further rows of data.
-    x = torch.cat([x, torch.diag(0.1**0.5 * x.norm(dim=0))])
+    x = torch.cat([x, torch.diag(0.02**0.5 * x.norm(dim=0))])
     least = 0
     for row, mask in zip(weight, leads > 0, strict=True):
         fitted = x[:, mask] @ (torch.linalg.pinv(x[:, mask]) @ (x @ row))
         least += (fitted - x @ row).square().sum()
     assert int((leads > 0).sum()) == 256
     assert ((refitted * (leads > 0) - weight) @ x.T).square().sum() < 1.1 * least
+
+
+@pytest.mark.parametrize("kind", [lambda *s: nn.Linear(*s, bias=False), Conv1D])
+def test_a_whitened_gradient_points_at_the_error_itself(kind, monkeypatch):
+    monkeypatch.setattr(whitening, "DAMPING", 0)
+    model, x = kind(4, 3), torch.randn(50, 4) @ (torch.eye(4) + 1) * torch.tensor([1, 2, 3, 4])
+    (layer,) = layers_of(model, x)
+    model(x).square().sum().div(2).backward()
+    # Each input keeps its own scale.
+    expected = layer.as_stored(layer.weight * x.square().sum(0))
+    torch.testing.assert_close(
+        whitening.Whitener(layer)(model.weight.grad), expected, rtol=1e-3, atol=1e-2
+    )
 
 
 def test_kl_and_its_gradient_are_torchs_also_in_pieces_and_with_forbidden_classes(monkeypatch):

@@ -126,3 +126,17 @@ def test_an_error_names_its_cause_and_writes_nothing(
     assert main(f"compress {base} --text text --out out --amount 0.5 {options}".split()) == 1
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["text"]
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+def test_channels_give_a_smaller_model(base, tmp_path, capsys, uniform):
+    (tmp_path / "text.txt").write_text("\n".join(LINES), encoding="utf-8")
+    command = f"compress {base} --text {tmp_path}/text.txt --out {tmp_path}/out --steps 2"
+    command += " --pattern channels --amount 0.4 --multiple 1" + " --uniform" * uniform
+    assert main(command.split()) == 0
+    loader = transformers.AutoModelForCausalLM.from_pretrained if uniform else tds.from_ticket
+    assert f"{loader.__name__} loads" in capsys.readouterr().out
+    small = loader(tmp_path / "out")
+    kept = sum(p.numel() for p in small.model.layers.parameters() if p.dim() == 2)
+    assert 0.55 < kept / 1280 <= 0.6 and small.dtype == torch.bfloat16
+    assert small(torch.tensor([[0, 3]])).logits.isfinite().all()

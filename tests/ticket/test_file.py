@@ -132,7 +132,7 @@ def test_foreign_and_newer_files(tmp_path):
         path.write_bytes(content)
         assert_refused(path, "not a ticket")
     assert_refused(FIXTURES / "v1-base.safetensors", "not a ticket")
-    assert_refused(write(path, *read(SEEDED), version="3"), "upgrade")
+    assert_refused(write(path, *read(SEEDED), version="4"), "upgrade")
     with pytest.raises(FileNotFoundError, match="no ticket"):
         tds.read_ticket(tmp_path)
 

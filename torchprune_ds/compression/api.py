@@ -1,7 +1,6 @@
 """``compress``: its arguments, the choice between its two forms, and its one write to the model."""
 
 import dataclasses
-import itertools
 import math
 import numbers
 import sys
@@ -13,26 +12,29 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import unwrap
-from ..console import Bar, progress_bar
+from ..channels.gating import Gating, Unsaved, check_channel_options
+from ..console import progress_bar
 from ..masking.base import FixedMask
 from ..model.attach import attach
 from ..model.patterned import PatternName
+from ..model.prunable import targets_to_prune, units_to_keep, vectors_among
+from ..model.replicas import Changes, Replica
 from ..model.selectors import Selector
-from ..model.targets import Model, Target
+from ..model.targets import Model, Site, Target, targets_of
 from ..optim.optimizer import check_rates
 from ..patterns.amounts import Amount
+from ..patterns.channels import CostName
 from ..scoring import settle_the_rest
 from ..sharding import Ranks, is_first_rank
 from ..training.batches import LossFn
 from ..training.checkpoint import uninterrupted
 from ..training.update import check_autocast
-from .blocks import Walk
-from .calibration import Calibration, divide
-from .distillation import Distillation, Plan
+from .blockwise import prune_by_blocks
+from .calibration import divide
+from .channels import ChannelStage
+from .distillation import Plan
 from .divergence import Outputs, kind_of_outputs
-from .replicas import Changes, Replica
-from .selection import entries_in, targets_to_prune, units_to_keep, vectors_among
-from .stage import Stage
+from .entries import EntryStage
 
 
 class Report(NamedTuple):
@@ -69,6 +71,9 @@ def compress(
     blockwise: bool = False,
     include: Selector = None,
     exclude: Selector = None,
+    cost: CostName = "parameters",
+    multiple: int = 1,
+    uniform: bool = False,
     held_out: Iterable[Any] | None = None,
     outputs: Outputs | None = None,
     device: torch.device | str | None = None,
@@ -94,6 +99,10 @@ def compress(
         blockwise: prune one block after another, each for `steps` and by the same amount.
         include: what to prune. By default the matrices, or a language model's within its blocks.
         exclude: what to leave as it is.
+        cost: with ``"channels"``, what an amount counts: ``"parameters"`` or ``"flops"``.
+        multiple: with ``"channels"``, widths are multiples of this.
+        uniform: with ``"channels"``, groups of one size keep one width, which a Hugging Face
+            configuration can then describe.
         held_out: batches on which to judge the result. By default the first tenth, up to 8.
         outputs: ``"logits"`` are compared by KL divergence, and ``"features"`` by squared error.
             By default they are logits if the model or the labels say so.
@@ -101,7 +110,7 @@ def compress(
         shard: a function that applies FSDP2's ``fully_shard`` to a copy of the model.
         autocast: the dtype in which to train. It defaults to a half-precision model's own.
         lr: the scores' peak rate, as the logarithm of the factor by which a step changes an
-            entry's importance. It defaults to 0.02, or 0.06 for N:M.
+            entry's importance. It defaults to 0.02, or 0.04 for frozen N:M.
         weight_lr: the weights' peak rate. By default each tensor's follows its size and fan-in.
         report: is called with a :class:`Report`.
         progress: show a bar, and print the report on standard error.
@@ -119,7 +128,12 @@ def compress(
     plain = unwrap(model) if isinstance(model, nn.Module) else model
     targets, rest = targets_to_prune(plain, include, exclude)
     vectors = vectors_among(plain, rest, exclude) if train_weights else []
-    keep = units_to_keep(targets, amount, pattern)
+    by_channels = check_channel_options(pattern, cost, multiple, uniform)
+    if by_channels and (amount is None or blockwise or shard):
+        raise ValueError(
+            'pattern="channels" needs an amount, and takes neither blockwise nor shard'
+        )
+    keep = None if by_channels else units_to_keep(targets, amount, pattern)
     _check_options(steps, outputs, autocast, lr, weight_lr)
     wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
     if blockwise and (loss_fn or shard or wrapper):
@@ -156,12 +170,17 @@ def compress(
     one_pass = len(data.sample) if blockwise else data.length
     plan = dataclasses.replace(plan, outputs=outputs, steps=one_pass if steps is None else steps)
     with progress_bar("compressing", len(targets) + plan.steps, progress) as bar:
+        common, start = (plain, targets, vectors, plan, bar), None
         if blockwise:
-            changes, divergence = _by_blocks(plain, targets, vectors, data, keep, plan, bar)
-            before = None
+            end = prune_by_blocks(*common, keep, data)
+        elif by_channels and amount is not None:
+            gating = Gating.of(plain, data.sample[0], targets, exclude, multiple, uniform)
+            budget = gating.channels.budget_for(amount, cost)
+            start, end = ChannelStage(*common, gating, budget, cost).run(data, ranks_of)
+            end.changes.notes["example"] = Unsaved.of(data.sample[0])
         else:
-            start, end = Stage(plain, targets, vectors, plan, bar).run(data, keep, ranks_of)
-            changes, divergence, before = end.changes, end.losses[0], start.losses[0]
+            start, end = EntryStage(*common, keep).run(data, ranks_of)
+    divergence, before = end.losses[0], start.losses[0] if start else None
     if not math.isfinite(divergence):
         raise ValueError("an output on the held-out batches is NaN or infinite; check the data")
     result = Report(divergence, before, outputs, len(data.held_out) * data.is_held_out)
@@ -169,7 +188,7 @@ def compress(
         report(result)
     if progress and is_first_rank():
         print(result, file=sys.stderr)
-    _commit(plain, changes, vectors, rest, train_weights)
+    _commit(plain, end.changes, targets + vectors if train_weights else [])
     return model
 
 
@@ -198,44 +217,14 @@ def _parallel_as(wrapper: DistributedDataParallel) -> Callable[[nn.Module], nn.M
     )
 
 
-def _by_blocks(
-    model: nn.Module,
-    targets: list[Target],
-    vectors: list[Target],
-    data: Calibration,
-    keep: int | None,
-    plan: Plan,
-    bar: Bar,
-) -> tuple[Changes, float]:
-    walk = Walk(model, targets, data.sample[0], plan.device)
-    bar.resize(len(targets) + plan.steps * len(walk.blocks))
-    block_plan, total = dataclasses.replace(plan, outputs="features"), entries_in(targets)
-    done, count = 0, len(data.held_out)
-    for block, calls in walk(data.held_out + data.sample):
-        inside = set(block.module.modules())
-        own = [target for target in vectors if all(s.module in inside for s in target.sites)]
-        # Rounding the running total keeps the sum exact.
-        before, done = done, done + entries_in(block.targets)
-        share = None if keep is None else keep * done // total - keep * before // total
-        sample = calls[count:]
-        block_data = Calibration(calls[:count], sample, itertools.cycle(sample), len(sample))
-        stage = Stage(block.module, block.targets, own, block_plan, bar)
-        walk.changes.update(stage.run(block_data, share, Ranks)[1].changes)
-    objective = Distillation(walk.whole(walk.changes), walk.whole(Changes()), plan)
-    return walk.changes, objective.measure(data.held_out, Ranks(model))[0]
-
-
-def _commit(
-    model: nn.Module,
-    changes: Changes,
-    vectors: list[Target],
-    rest: list[Target],
-    train_weights: bool,
-) -> None:
+def _commit(model: nn.Module, changes: Changes, trained: list[Target]) -> None:
+    names = {target.name for target in trained}
+    rest = [target for target in targets_of(model) if target.name not in names]
     with uninterrupted(), torch.no_grad():
         for tensor, value in changes.values.items():
             tensor.copy_(value)
         for target, bits in changes.masks:
-            attach(target.sites, FixedMask(bits, target.site.weight.shape, train_weights))
-        trained = [*vectors, *(target for target, _ in changes.masks if train_weights)]
-        settle_the_rest(model, trained, [t for t in rest if t not in vectors], False)
+            attach(target.sites, FixedMask(bits, target.site.weight.shape, target.name in names))
+        settle_the_rest(model, trained, rest, False)
+        if changes.notes:
+            Site(model, "").note(**changes.notes)

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,12 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import drop_forward_hooks
-from ..model.targets import Target, plain_modules
+from ..model.replicas import Changes, Replica
+from ..model.targets import Stack, Target, lineage, plain_modules
 from ..sharding import Ranks
-from .calls import Call, copied_to, tensors_in
-from .replicas import Changes, Replica
-
-Stack = nn.ModuleList | nn.Sequential
+from ..training.calls import Call, copied_to, tensors_in
 
 
 class Block(NamedTuple):
@@ -23,12 +20,6 @@ class Block(NamedTuple):
     targets: list[Target]
     # Its stack, or else the block itself.
     chain: nn.Module
-
-
-def lineage(modules: dict[str, nn.Module], target: Target) -> list[nn.Module]:
-    """The modules that contain every site of `target`, from the model inward."""
-    parts = os.path.commonprefix([name.split(".")[:-1] for name in target.names])
-    return [modules[".".join(parts[:depth])] for depth in range(len(parts) + 1)]
 
 
 class Walk:

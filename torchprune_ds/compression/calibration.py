@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from ..sharding import Ranks
+from ..training.calls import Call, call_for, tensors_in
 from ..training.feed import Feed, length_of
-from .calls import Call, call_for, tensors_in
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 8

@@ -1,28 +1,34 @@
 """Training a replica's scores, and perhaps its weights, to give the dense model's outputs."""
 
-import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import unwrap
 from ..console import Bar
 from ..masking.learned import LearnedMask
-from ..masking.starts import BAND, LOG_SCALE
+from ..masking.starts import BAND, LOG_SCALE, THRESHOLD
 from ..model.axes import fan_in, is_bias
 from ..model.patterned import PatternName
+from ..model.replicas import Replica, stored_in
 from ..model.targets import Target
-from ..optim.optimizer import LEAST_WARMUP, Group, MaskOptimizer, warm_start_settings
+from ..optim.optimizer import (
+    LEAST_WARMUP,
+    TRAINED_WEIGHT_LR,
+    Group,
+    MaskOptimizer,
+    warm_start_settings,
+)
 from ..optim.schedules import WarmupDecay
 from ..optim.scores import score_updates
 from ..sharding import Ranks, reshard
 from ..training.batches import LossFn, Objective, Outcome, batch_size, prediction_of
+from ..training.calls import Call, copied_to
 from ..training.update import Updater
 from .calibration import Calibration
-from .calls import Call, copied_to
 from .divergence import Outputs, divergence
 from .layerwise import cubic_ramp
 
@@ -30,11 +36,10 @@ BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 # What a lead of 1 is worth in a score.
 LEAD = LOG_SCALE * BAND
-# The scores' peak rates, in leads. An entry of an N:M group has few rivals, which lie far apart.
-SCORE_LR = 0.02
-GROUP_SCORE_LR = 0.06
-# A step may change a weight by its size times this over the inputs that its output keeps.
-WEIGHT_RATE = 4.0
+# Scores stay positive within this lead.
+MOST_LEAD = 20.0
+# In units of a tensor's typical weight, at half density, and over the root of the fan-in.
+WEIGHT_RATE = 0.04
 MOST_WEIGHT_RATE = 0.2
 # The statistics of a smaller batch are too noisy to normalise by.
 LEAST_NORM_BATCH = 8
@@ -98,45 +103,52 @@ class Distillation(Objective):
         return [total / examples for total in totals]
 
 
-def weight_rates(pruned: list[Target], others: list[Target], density: float) -> list[float]:
-    """An output's many weights all step its value the same way, so each must step the less."""
-    rates = [
-        float(target.site.weight.detach().float().square().mean().sqrt())
-        * min(WEIGHT_RATE / max(density * fan_in(target.site), 1), MOST_WEIGHT_RATE)
-        for target in pruned
-    ]
-    of_matrices = [r for r, t in zip(rates, pruned, strict=True) if not is_bias(t.site)] or rates
-    return rates + [math.fsum(of_matrices) / len(of_matrices)] * len(others)
+class Student(NamedTuple):
+    replica: Replica
+    masks: Sequence[LearnedMask]
+    # The default peak rates: of the scores in leads, and of each target that trains.
+    lr: float
+    weight_rates: list[float]
+    # Is told what share of the pruning is to be done by the next step.
+    ramp: Callable[[float], None]
+
+
+def scores_at(leads: Tensor) -> Tensor:
+    return leads.clamp(-MOST_LEAD, MOST_LEAD).mul_(LEAD).add_(THRESHOLD)
+
+
+def weight_rates(targets: list[Target], density: float) -> list[float]:
+    """Survivors have to move the further, the more that each of them stands in for."""
+    burden = ((1 - density) / max(density, 1e-9)) ** 1.5
+    rates = {
+        place: float(target.site.weight.detach().float().square().mean().sqrt())
+        * min(WEIGHT_RATE * burden / fan_in(target.site) ** 0.5, MOST_WEIGHT_RATE)
+        for place, target in enumerate(targets)
+        if not is_bias(target.site)
+    }
+    usual = statistics.fmean(rates.values() or [TRAINED_WEIGHT_LR])
+    return [rates.get(place, usual) for place in range(len(targets))]
 
 
 def train(
-    objective: Distillation,
-    pruned: list[Target],
-    rates: list[tuple[Target, float]],
-    data: Calibration,
-    keep: int | None,
-    bar: Bar,
+    objective: Distillation, student: Student, trained: list[Target], data: Calibration, bar: Bar
 ) -> None:
-    """A shared budget falls to `keep` over the first half. `rates` are for the weights."""
-    plan, student = objective.plan, objective.model
-    masks = [mask for t in pruned if isinstance(mask := t.site.masking, LearnedMask)]
-    updates = score_updates(masks, {target.site.masking: target.site for target in pruned})
-    lr = plan.lr or (GROUP_SCORE_LR if keep is None else SCORE_LR)
-    settings = warm_start_settings(lr * LEAD, plan.steps)
+    """The pruning that the start has left is done over the first half of the steps."""
+    plan, model, masks = objective.plan, objective.model, student.masks
+    updates = score_updates(list(masks), {})
+    settings = warm_start_settings((plan.lr or student.lr) * LEAD, plan.steps)
     groups: list[Group] = [{"params": [mask.scores for mask in masks], **settings}]
-    for target, rate in rates:
-        params: Any = list(target.site.originals.values())
-        groups.append({"params": params, "lr": rate, "least_warmup": LEAST_WARMUP})
+    for target, rate in zip(trained, student.weight_rates, strict=True):
+        settings = {"lr": plan.weight_lr or rate, "least_warmup": LEAST_WARMUP}
+        groups.append({"params": stored_in([target]), **settings})
     optimizer = MaskOptimizer(groups, [[updates[mask] for mask in masks]])
     schedule = WarmupDecay(optimizer, plan.steps)
-    updater = Updater(objective, optimizer, Ranks(student), plan.autocast, None)
-    norms = [module for module in unwrap(student).modules() if isinstance(module, BatchNorm)]
-    budget = masks[0].budget
-    first = budget.keep if budget else 0
+    updater = Updater(objective, optimizer, Ranks(model), plan.autocast, None)
+    norms, done = [module for module in model.modules() if isinstance(module, BatchNorm)], 0.0
     for step, call in zip(range(plan.steps), data.stream, strict=False):
         schedule.go_to(step, plan.steps)
-        if budget and keep is not None and budget.keep != keep:
-            budget.resize(first - round((first - keep) * cubic_ramp(2 * (step + 1) / plan.steps)))
+        if done < 1:
+            student.ramp(done := cubic_ramp(2 * (step + 1) / plan.steps))
         for norm in norms:
             norm.train(batch_size(call.args, call.kwargs, None) >= LEAST_NORM_BATCH)
         loss, _ = updater.backward([call])
@@ -144,4 +156,4 @@ def train(
         updater.update(skip=False)
         bar.describe(f"step {step + 1}, loss {loss:.4g}")
         bar.advance()
-    reshard(student)
+    reshard(model)

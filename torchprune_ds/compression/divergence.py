@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .calls import Call, tensors_in
+from ..training.calls import Call, copied_to, tensors_in
 
 Outputs = Literal["logits", "features"]
 
@@ -39,14 +39,13 @@ def divergence(output: Any, dense: Any, call: Call, kind: Outputs) -> Tensor:
     """KL(dense ‖ pruned) for logits, or else the squared error over the dense output's square."""
     terms = []
     for (key, ours), (_, theirs) in zip(_parts(output), _parts(dense), strict=True):
-        is_logits = kind == "logits" and key.endswith("logits") and ours.dim() > 0
-        if is_logits:
+        if is_logits := _are_logits(key, ours, kind):
             ours, theirs = _classes_last(ours), _classes_last(theirs)
         if key in SPAN_KEYS and call.real:
             padding = ~call.real[0].to(ours.device)
             ours, theirs = (logits.masked_fill(padding, -torch.inf) for logits in (ours, theirs))
         ours, theirs = call.without_padding(ours), call.without_padding(theirs)
-        if is_logits and ours.shape[-1] > 1:
+        if is_logits:
             terms.append(_KL.apply(*(t.reshape(-1, t.shape[-1]) for t in (ours, theirs))))
         else:
             size = theirs.float().square().sum()
@@ -57,6 +56,26 @@ def divergence(output: Any, dense: Any, call: Call, kind: Outputs) -> Tensor:
             "wrap it in a module that returns its logits or features"
         )
     return torch.stack(terms).mean()
+
+
+def sampled(output: Any, kind: Outputs, generator: torch.Generator) -> Any:
+    """Outputs drawn from the model's own. The divergence from them has the Fisher's gradients."""
+    drawn = copied_to(output, None)
+    for key, part in _parts(drawn):
+        if _are_logits(key, part, kind):
+            logits = _classes_last(part)
+            level = torch.rand(*logits.shape[:-1], 1, generator=generator, device="cpu")
+            below = logits.float().softmax(-1).cumsum_(-1)[..., :-1] < level.to(part.device)
+            logits.fill_(-torch.inf).scatter_(-1, below.sum(-1, keepdim=True), 0)
+        else:
+            noise = torch.randn(part.shape, generator=generator, device="cpu").to(part.device)
+            part += noise * part.float().square().mean().sqrt()
+    return drawn
+
+
+def _are_logits(key: str, part: Tensor, kind: Outputs) -> bool:
+    is_named = kind == "logits" and key.endswith("logits")
+    return is_named and part.dim() > 0 and _classes_last(part).shape[-1] > 1
 
 
 def _logit_keys(output: Mapping[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..model.axes import axes_of
 from ..model.targets import Site, Target
 from ..sharding import Ranks, is_sharded, reshard, sum_over
-from .calls import Call
+from ..training.calls import Call
 
 # More inputs than this improve an estimate by little.
 ENOUGH_ROWS = 2**14

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..devices import float64_device
 from ..model.axes import Axes, axes_of, is_bias
 from ..model.patterned import PatternName, fitted_pattern
 from ..model.targets import Target
@@ -23,6 +24,8 @@ class Layer:
         self.weight = weight.flatten(0, depth - 1).float().contiguous()
         self.pattern = fitted_pattern(pattern, target.name, self.weight.shape, Axes())
         self.groups = 1 if gram is None else len(gram)
+        # Whether more is known of the inputs than their sizes.
+        self.is_correlated = gram is not None and gram.dim() == 3
 
     def _by_output(self, tensor: Tensor) -> Tensor:
         return tensor.view(1, -1) if self.axes is None else self.axes.by_output(tensor)
@@ -43,6 +46,18 @@ class Layer:
             return torch.ones_like(self.matrices(self.weight)[:, :1])
         energy = self.gram if self.gram.dim() == 2 else self.gram.diagonal(dim1=1, dim2=2)
         return energy.clamp(min=QUIET * energy[energy > 0].median()).sqrt().unsqueeze(1)
+
+    def correlations(self, damping: float) -> Tensor:
+        """Of the inputs, with `damping` added to the diagonal."""
+        assert self.gram is not None
+        norms = self.input_norms()
+        correlations = (self.gram / norms).div_(norms.mT).to(float64_device(norms))
+        correlations.diagonal(dim1=1, dim2=2).add_(damping)
+        return correlations
+
+    def inverse_correlations(self, damping: float) -> Tensor:
+        factor = torch.linalg.cholesky(self.correlations(damping))
+        return torch.cholesky_inverse(factor).to(self.weight.device)
 
     def importance(self) -> Tensor:
         """Each entry times the norm of its input."""

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..devices import float64_device
 from ..patterns.selection import top_k_mask
 from .layer import Layer
 
 ITERATIONS = 20
 # Added to the inputs' correlations, against fitting the sample's accidents.
-DAMPING = 0.1
+FROZEN_DAMPING = 0.1
+REFIT_DAMPING = 0.02
 # How strongly the two matrices are drawn together. Weights that may move need a gentle beginning.
 FROZEN_PENALTY = 0.8
 REFIT_PENALTIES = 0.05, 0.15, 0.5, 1.5
@@ -48,20 +48,34 @@ def solve(layer: Layer, keep: int, refit: bool) -> Solution:
     scale = weight.abs().mean().clamp(min=TINY)
     squares = layer.pattern.reduce(weight.div_(scale).square())
     amount, gains, refitted = 1 - keep / squares.numel(), squares, None
-    is_correlated = layer.gram is not None and layer.gram.dim() == 3
-    if is_correlated and 0 < amount < 1 and refit:
+    if layer.is_correlated and 0 < amount < 1 and refit:
         latent = _refit(layer, weight, amount)
         gains = layer.pattern.reduce(latent.square())
         refitted = layer.as_stored(layer.matrices(latent) * (scale / layer.input_norms()))
-    elif is_correlated and 0 < amount < 1:
+    elif layer.is_correlated and 0 < amount < 1:
         gains = _frozen_gains(layer, weight, squares, amount)
     leads = _leads(layer, gains, squares, amount, keep)
     return Solution(layer.as_stored(layer.pattern.expand(leads, weight.shape)), refitted)
 
 
+@torch.no_grad()
+def refit_to_inputs(layer: Layer, kept: Tensor) -> Tensor:
+    """The weight whose `kept` inputs best make up for the others, which keep their values."""
+    weight = layer.importance()
+    if layer.is_correlated:
+        flags = kept.to(weight.device).repeat_interleave(weight.shape[2:].numel())
+        rows, system = layer.matrices(weight)[0], layer.correlations(REFIT_DAMPING)[0]
+        shares = torch.linalg.solve(system[flags][:, flags], system[flags][:, ~flags])
+        rows[:, flags] += rows[:, ~flags] @ shares.T.to(rows.device)
+    return layer.as_stored(layer.matrices(weight) / layer.input_norms())
+
+
 def _frozen_gains(layer: Layer, weight: Tensor, squares: Tensor, amount: float) -> Tensor:
     """How much each unit lowers the error by staying, when no value may change."""
-    pull, sizes = _pull(layer, FROZEN_PENALTY), layer.contests(squares.clamp(min=TINY))
+    pull, sizes = (
+        _pull(layer, FROZEN_DAMPING, FROZEN_PENALTY),
+        layer.contests(squares.clamp(min=TINY)),
+    )
     pruned, dual = weight, torch.zeros_like(weight)
     for iteration in range(ITERATIONS):
         latent = _dense_step(layer, weight, pruned, dual, pull)
@@ -79,7 +93,7 @@ def _refit(layer: Layer, weight: Tensor, amount: float) -> Tensor:
     """A dense matrix whose largest units are the least-squares fit under their own mask."""
     pruned, dual, each = weight, torch.zeros_like(weight), ITERATIONS // len(REFIT_PENALTIES)
     for stage, penalty in enumerate(REFIT_PENALTIES):
-        pull = _pull(layer, penalty)
+        pull = _pull(layer, REFIT_DAMPING, penalty)
         dual *= REFIT_PENALTIES[max(stage - 1, 0)] / penalty
         for done in range(stage * each + 1, (stage + 1) * each + 1):
             latent = _dense_step(layer, weight, pruned, dual, pull)
@@ -96,13 +110,9 @@ def _refit(layer: Layer, weight: Tensor, amount: float) -> Tensor:
     return latent
 
 
-def _pull(layer: Layer, penalty: float) -> Tensor:
+def _pull(layer: Layer, damping: float, penalty: float) -> Tensor:
     """The part of a change to a row that the penalty wins against the row's error."""
-    assert layer.gram is not None
-    norms = layer.input_norms()
-    system = (layer.gram / norms).div_(norms.mT).to(float64_device(norms))
-    system.diagonal(dim1=1, dim2=2).add_(DAMPING + penalty)
-    return torch.cholesky_inverse(torch.linalg.cholesky(system)).mul_(penalty).to(norms.device)
+    return layer.inverse_correlations(damping + penalty).mul_(penalty)
 
 
 def _dense_step(layer: Layer, weight: Tensor, pruned: Tensor, dual: Tensor, pull: Tensor) -> Tensor:

@@ -68,13 +68,13 @@ def _is_visible(name: str) -> bool:
 def _by_subfolder(root: Path) -> FilesByClass:
     found: FilesByClass = {}
     for folder in sorted(root.iterdir()):
-        if folder.is_dir() and _is_visible(folder.name) and (files := _images_in(folder)):
+        if folder.is_dir() and _is_visible(folder.name) and (files := images_in(folder)):
             # macOS spells accents with two code points where other systems use one.
             found.setdefault(unicodedata.normalize("NFC", folder.name), []).extend(files)
     return found
 
 
-def _images_in(folder: Path) -> list[Path]:
+def images_in(folder: Path) -> list[Path]:
     """Links are followed, but never to a folder above this one, or to one a second time."""
     files: list[Path] = []
     seen = {parent.resolve() for parent in folder.absolute().parents}

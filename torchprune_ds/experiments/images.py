@@ -70,15 +70,30 @@ def read_folder(root: Path, size: int, channels: int) -> tuple[Labelled, Labelle
         raise ValueError(f"{root} needs a folder of at least two images for each of two classes")
     classes = sorted(train)
     _check_size(sum(map(len, train.values())), size, channels)
-    # One scale for all, or a dark image would be brightened.
-    peak = max(_peak(path) for split in (train, test) for files in split.values() for path in files)
-    depth = next((depth for depth in DEPTHS if peak < 1 << depth), 16)
+    depth = _depth(path for split in (train, test) for files in split.values() for path in files)
 
     def load(files: FilesByClass) -> Labelled:
         listed = [(path, i) for i, name in enumerate(classes) for path in files.get(name, ())]
         return stack_images(((_read(p, depth), i) for p, i in listed), len(listed), size, channels)
 
     return load(train), load(test), classes
+
+
+def read_cropped(files: list[Path], size: int, channels: int) -> Tensor:
+    """The central square of each image, which is what a pretrained classifier expects."""
+    _check_size(len(files), size, channels)
+    depth = _depth(files)
+    squares = (
+        (ImageOps.fit(_flatten(_read(path, depth)).convert("RGB"), (size, size)), 0)
+        for path in files
+    )
+    return stack_images(squares, len(files), size, channels).pixels
+
+
+def _depth(files: Iterable[Path]) -> int:
+    """One scale for all, or a dark image would be brightened."""
+    peak = max(map(_peak, files))
+    return next((depth for depth in DEPTHS if peak < 1 << depth), 16)
 
 
 @contextlib.contextmanager

@@ -1,60 +1,32 @@
-"""The job of ``torchprune-ds compress``: from a language model and some text to a pruned folder."""
+"""``torchprune-ds compress --text``: from a language model and some text to a pruned folder."""
 
 import itertools
 import math
-import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compression.api import Report, compress
-from ..files import check_new_folder, creating_folder
-from ..model.patterned import PatternName
-from ..model.summary import summary
-from ..patterns.amounts import check_positive
+from ..files import creating_folder
 from ..ticket import save_ticket
 from ..ticket.file import FILE_NAME
 from ..training.evaluation import evaluate
-from .extraction import usable_device
+from .jobs import CompressionJob, pruned
 from .text import read_documents, token_windows
 
 LEAST_WINDOWS = 32
 MOST_HELD_OUT_WINDOWS = 32
+BATCH_SIZE = 2
 
 
-@dataclass(frozen=True)
-class LanguageJob:
-    model: str
-    text: str
-    out: str
-    amount: float | None = None
-    pattern: PatternName = None
-    field: str | None = None
-    tokens: int = 200_000
-    window: int = 256
-    batch_size: int = 2
-    steps: int | None = None
-    train_weights: bool = False
-    blockwise: bool = False
-    exclude: list[str] | None = None
-    seed: int = 0
-    device: str = "cpu"
-
-
-def perplexity(model: nn.Module, windows: Tensor, batch_size: int = 2) -> float:
+def perplexity(model: nn.Module, windows: Tensor, batch_size: int = BATCH_SIZE) -> float:
     batches = [{"input_ids": rows, "labels": rows} for rows in windows.split(batch_size)]
     return math.exp(evaluate(model, batches).loss)
 
 
-def compress_language_model(job: LanguageJob) -> dict[str, Any]:
+def compress_language_model(job: CompressionJob) -> dict[str, Any]:
     """Write the pruned model with its tokenizer and its ticket, and return the figures."""
-    check_positive(tokens=job.tokens, window=job.window, batch_size=job.batch_size)
-    if job.amount is None and job.pattern is None:
-        raise ValueError("say how much to remove, as with --amount 0.5 or --pattern 2:4")
-    check_new_folder(job.out)
-    device, documents = usable_device(job.device), read_documents(job.text, job.field)
+    device, documents = job.check(), read_documents(job.text or "", job.field)
     # Whatever is wrong with the text shows before a download.
     documents = itertools.chain(list(itertools.islice(documents, 1)), documents)
     import transformers
@@ -70,39 +42,29 @@ def compress_language_model(job: LanguageJob) -> dict[str, Any]:
     # Most CPUs take many times as long in half precision.
     stored = model.dtype
     model.to("cpu" if job.blockwise else device, torch.float32 if device.type == "cpu" else stored)
-    before, started = perplexity(model, held_out, job.batch_size), time.perf_counter()
-    reports: list[Report] = []
-    settings = {
-        key: getattr(job, key) for key in ("amount", "pattern", "train_weights", "blockwise")
-    }
-    compress(
-        model,
-        [{"input_ids": rows} for rows in train.split(job.batch_size)],
-        held_out=[{"input_ids": rows} for rows in held_out.split(job.batch_size)],
-        steps=job.steps,
-        exclude=job.exclude,
-        device=device,
-        report=reports.append,
-        **settings,
-    )
-    figures = {
-        "seconds": round(time.perf_counter() - started, 2),
+    size = job.batch_size or BATCH_SIZE
+    before = perplexity(model, held_out, size)
+    batches = ([{"input_ids": rows} for rows in part.split(size)] for part in (train, held_out))
+    model, figures = pruned(job, model, *batches)
+    figures |= {
         "tokens": train.numel(),
         "held_out_tokens": held_out.numel(),
+        "batch_size": min(size, len(held_out)),
         "perplexity_before": before,
-        "perplexity": perplexity(model, held_out, job.batch_size),
-        "divergence": reports[0].divergence,
-        "density": summary(model).density,
+        "perplexity": perplexity(model, held_out, size),
+        # No configuration describes widths that differ from block to block.
+        "stock": "widths" not in figures or job.uniform,
     }
     model.to("cpu", stored)
     with creating_folder(job.out) as folder:
-        model.save_pretrained(folder)
+        if figures["stock"]:
+            model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        save_ticket(model, folder / FILE_NAME, metadata=settings)
-    return {"model": job.model} | settings | figures
+        save_ticket(model, folder / FILE_NAME, metadata=job.settings())
+    return figures
 
 
-def _split(job: LanguageJob, windows: Tensor) -> tuple[Tensor, Tensor]:
+def _split(job: CompressionJob, windows: Tensor) -> tuple[Tensor, Tensor]:
     """The end is held out. The rest is shuffled, so that the first batches speak for all."""
     if len(windows) < LEAST_WINDOWS:
         needed = LEAST_WINDOWS * windows.shape[1]

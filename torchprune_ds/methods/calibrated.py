@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from ..compression.blocks import Walk
-from ..compression.calls import call_for
 from ..compression.inputs import gram_matrices
 from ..compression.layer import Layer
-from ..compression.replicas import Changes, Replica
-from ..compression.selection import targets_to_prune, units_to_keep
 from ..kernels.bits import pack_bits
 from ..model.patterned import PatternName
+from ..model.prunable import targets_to_prune, units_to_keep
+from ..model.replicas import Changes, Replica
 from ..model.selectors import Selector
 from ..patterns.amounts import Amount
 from ..sharding import Ranks
+from ..training.calls import call_for
 from .shared import Batches
 
 # From a layer and the count to keep, to its mask and any new values.

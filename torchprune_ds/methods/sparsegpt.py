@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..compression.layer import Layer
-from ..compression.replicas import Replica
 from ..model.patterned import PatternName
+from ..model.replicas import Replica
 from ..model.selectors import Selector
 from ..patterns.amounts import Amount
 from ..patterns.groups import Groups

@@ -50,9 +50,11 @@ def _parse(pattern: Any) -> tuple[int | None, tuple[int, int]]:
         if not 0 < keep < size <= MAX_GROUP:
             raise ValueError(f"N:M keeps N of M, with 0 < N < M ≤ {MAX_GROUP}; got {pattern!r}")
         return keep, (1, size)
+    if pattern == "channels":
+        raise ValueError("channels span several layers; pass the model to double_score or compress")
     is_pair = isinstance(pattern, tuple | list) and len(pattern) == 2
     if is_pair and all(type(side) is int and side > 0 for side in pattern):
         return None, (pattern[0], pattern[1])
     raise ValueError(
-        f'pattern must be None, "N:M" such as "2:4", or (outputs, inputs); got {pattern!r}'
+        f'pattern must be None, "N:M", (outputs, inputs) or "channels"; got {pattern!r}'
     )

@@ -11,7 +11,7 @@ from .export import current_masks
 from .holders import shares_weight
 from .pretrained import keep_save_pretrained_right
 from .selectors import stored_targets
-from .targets import NOTES, Model, Target, plain_modules, targets_of
+from .targets import NOTES, Model, Site, Target, plain_modules, targets_of
 
 
 def remove(model: Model) -> Model:
@@ -90,5 +90,9 @@ def _clean_up(model: nn.Module) -> None:
             drop_marker(site)
             thaw(site)
     for module in plain_modules(model).values():
+        # A shrunk model stays one, and its ticket has to say so.
+        sizes = Site(module, "").notes.get("sizes")
         vars(module).pop(NOTES, None)
+        if sizes is not None:
+            Site(module, "").note(sizes=sizes)
     keep_save_pretrained_right(model)

@@ -1,18 +1,24 @@
 """How much each mask keeps, as a table."""
 
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._compat import unwrap
 from ..console import text_table
+from ..masking.channels import ChannelScores
 from ..sharding import gathered
 from .export import current_masks
 from .selectors import usual_targets
-from .targets import Target, is_readable, targets_of
+from .targets import Site, Target, is_readable, targets_of
 
 HEADER = ("tensor", "shape", "kept", "entries", "density")
+
+# A header, and the rows.
+Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,46 @@ class Row:
         return self.kept / self.entries if self.entries else 1.0
 
 
+class Width(NamedTuple):
+    # The first layer that writes the group.
+    name: str
+    # "channels" or "heads".
+    kind: str
+    kept: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Widths:
+    """What ``pattern="channels"`` keeps. The counts are of the whole model, before and after."""
+
+    rows: tuple[Width, ...]
+    parameters: tuple[int, int]
+    # On the example that the model was traced with.
+    multiply_adds: tuple[int, int]
+    # What cannot shrink, by name, with the reason.
+    whole: dict[str, str]
+
+    @classmethod
+    def of(cls, facts: dict[str, Any]) -> "Widths":
+        rest = {key: value for key, value in facts.items() if key != "rows"}
+        return cls(tuple(Width(*row) for row in facts["rows"]), **rest)
+
+    def tables(self) -> list[Table]:
+        counts = [(row.name, row.kind, row.size, row.kept) for row in self.rows]
+        counts += [("total", "parameters", *self.parameters)]
+        counts += [("total", "multiply-adds", *self.multiply_adds)]
+        cells = [(*labels, f"{a:,}", f"{b:,}", f"{b / max(a, 1):.3f}") for *labels, a, b in counts]
+        tables: list[Table] = [(("group", "unit", "before", "after", "kept"), cells)]
+        return tables + [(("left whole", "reason"), list(self.whole.items()))] * bool(self.whole)
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """One row for each tensor. Prints as a table, in notebooks too."""
+    """One row for each tensor. It prints them, or any `widths`, as a table; in notebooks too."""
 
     rows: tuple[Row, ...]
+    widths: Widths | None = None
 
     @property
     def total(self) -> Row:
@@ -57,14 +98,20 @@ class Summary:
             for r in (*self.rows, self.total)
         ]
 
+    def _tables(self) -> list[Table]:
+        return [(HEADER, self._cells())] if self.widths is None else self.widths.tables()
+
     def __repr__(self) -> str:
-        return text_table(HEADER, self._cells())
+        return "\n\n".join(text_table(*table) for table in self._tables())
 
     def _repr_html_(self) -> str:
         def row(cells: Iterable[str], tag: str) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(c)}</{tag}>' for c in cells)}</tr>"
 
-        return f"<table>{row(HEADER, 'th')}{''.join(row(c, 'td') for c in self._cells())}</table>"
+        return "".join(
+            f"<table>{row(header, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>"
+            for header, rows in self._tables()
+        )
 
 
 def summary(model: nn.Module) -> Summary:
@@ -83,7 +130,16 @@ def summary(model: nn.Module) -> Summary:
     """
     targets = targets_of(model)
     rows = tuple(_row(target, mask) for target, mask in current_masks(targets))
-    return Summary(rows or tuple(_row(target, None) for target in usual_targets(model, targets)))
+    rows = rows or tuple(_row(target, None) for target in usual_targets(model, targets))
+    return Summary(rows, _widths(model))
+
+
+def _widths(model: nn.Module) -> Widths | None:
+    live = next((module for module in model.modules() if isinstance(module, ChannelScores)), None)
+    facts = Site(unwrap(model), "").notes.get("widths")
+    if live is not None:
+        facts = live.channels.describe(live.kept_units())
+    return None if facts is None else Widths.of(facts)
 
 
 def _row(target: Target, mask: Tensor | None) -> Row:

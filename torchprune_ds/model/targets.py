@@ -1,5 +1,6 @@
 """A model's parameters as the plain model names them, whatever has been put on top of them."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from ..sharding import gathered
 from .fingerprints import Fingerprint
 
 Model = TypeVar("Model", bound=nn.Module)
+Stack = nn.ModuleList | nn.Sequential
 
 # A module attribute made of built-in types and tensors, so a plain model's pickle never needs us.
 NOTES = "_torchprune_ds"
@@ -202,6 +204,12 @@ def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
         for path, module in unwrap(model).named_modules(remove_duplicate=False)
         if "parametrizations" not in path.split(".")
     }
+
+
+def lineage(modules: dict[str, nn.Module], target: Target) -> list[nn.Module]:
+    """The modules that contain every site of `target`, from the model inward."""
+    parts = os.path.commonprefix([name.split(".")[:-1] for name in target.names])
+    return [modules[".".join(parts[:depth])] for depth in range(len(parts) + 1)]
 
 
 def join(path: str, name: str) -> str:

@@ -23,7 +23,8 @@ from ..model.fingerprints import PRECISIONS, Fingerprint, bytes_of
 from ..model.weights import DISTRIBUTIONS, Recipe
 
 FORMAT = "torchprune_ds.ticket"
-VERSION = 2
+# The latest. A ticket that needs nothing from it is written as version 2, for older readers.
+VERSION = 3
 # The ticket's name inside a folder or a Hub repository.
 FILE_NAME = "ticket.safetensors"
 SECTIONS = ("manifest", "masks", "values")
@@ -144,6 +145,8 @@ class Ticket:
     metadata: dict[str, Any]
     base: Base | None = None
     extras: list[ExtraEntry] = field(default_factory=list)
+    # For a shrunk model: by "path.attribute", the numbers that differ from its architecture's.
+    sizes: dict[str, int] | None = None
 
     @property
     def needs_base(self) -> bool:
@@ -166,7 +169,7 @@ def write_ticket(ticket: Ticket, path: PathLike) -> None:
         "extras": [[extra.name, len(extra.data)] for extra in ticket.extras],
         "base": ticket.base and dataclasses.asdict(ticket.base),
         "metadata": ticket.metadata,
-    }
+    } | ({} if ticket.sizes is None else {"sizes": ticket.sizes})
     text = json.dumps(manifest, separators=(",", ":"), allow_nan=False).encode()
     if len(text) > MAX_MANIFEST_BYTES:
         raise ValueError(f"names and metadata take {len(text)} bytes, over {MAX_MANIFEST_BYTES}")
@@ -175,7 +178,8 @@ def write_ticket(ticket: Ticket, path: PathLike) -> None:
         _join(ticket.masks),
         _join([tensor for tensor in ticket.tensors if tensor.data is not None] + ticket.extras),
     ]
-    header = {"format": FORMAT, "version": str(VERSION), "sha256": _checksum(sections)}
+    version = 2 if ticket.sizes is None else VERSION
+    header = {"format": FORMAT, "version": str(version), "sha256": _checksum(sections)}
     with replacing(path) as temporary:
         safetensors.numpy.save_file(dict(zip(SECTIONS, sections, strict=True)), temporary, header)
 
@@ -222,7 +226,7 @@ def read_ticket(path: PathLike) -> Ticket:
 def _check_header(header: dict[str, str], path: PathLike) -> None:
     if header.get("format") != FORMAT:
         raise TicketError(f"{path} is a safetensors file but not a ticket")
-    if header.get("version") not in ("1", str(VERSION)):
+    if header.get("version") not in [str(version) for version in range(1, VERSION + 1)]:
         raise TicketError(
             f"{path} has format version {header.get('version')!r}, and this release reads "
             f"up to version {VERSION}; upgrade torchprune_ds"
@@ -281,6 +285,10 @@ def _parse(manifest: Any, mask_bytes: Bytes, value_bytes: Bytes) -> Ticket:
         ticket.tensors.append(entry)
     ticket.extras = [ExtraEntry(name, values.take(size)) for name, size in manifest["extras"]]
     ticket.base = None if manifest["base"] is None else _base(manifest["base"])
+    if (sizes := manifest.get("sizes")) is not None:
+        _require(isinstance(sizes, dict) and all(map(_is_count, sizes.values())), "a size is wrong")
+        _require(all(t.data is not None for t in ticket.tensors), "a shrunk model lacks a tensor")
+        ticket.sizes = sizes
     for entries in (ticket.masks, ticket.tensors, ticket.extras):
         names = [entry.name for entry in entries]
         _require(all(isinstance(name, str) for name in names), "a name is not a string")

@@ -1,6 +1,8 @@
 """From a ticket onto a model, and off again. Every check precedes the first change."""
 
 import copy
+import operator
+from types import NoneType
 from typing import Any
 
 import torch
@@ -13,9 +15,12 @@ from ..masking.base import FixedMask
 from ..masking.learned import LearnedMask
 from ..model.attach import attach, check_changeable, detach, drop_marker, freeze, thaw
 from ..model.baked import bake_reversibly, check_reversible, unbake, unbaked
+from ..model.export import current_masks
 from ..model.fingerprints import DTYPES, has_fingerprint
 from ..model.pretrained import keep_save_pretrained_right
 from ..model.removal import changeable_targets
+from ..model.replicas import Replica
+from ..model.resizing import holders_of_sizes, resize, stored_tensors
 from ..model.selectors import check_maskable, stored_targets
 from ..model.targets import Model, Site, Target
 from ..model.weights import draw
@@ -29,7 +34,8 @@ def load_ticket(model: Model, path: PathLike) -> Model:
 
     A plain model stays plain and holds W ⊙ H. The values that were removed are kept aside: load
     another ticket to switch tasks, or call :func:`unload_ticket`. A double-scored model gets scores
-    that give the ticket's masks, ready for more training.
+    that give the ticket's masks, ready for more training. The ticket of a shrunk model shrinks
+    `model` for good.
 
     Raises:
         TicketError: if the file is damaged, or was made for another architecture or other weights.
@@ -59,6 +65,42 @@ def check_fit(model: nn.Module, ticket: Ticket) -> None:
 
 
 def apply_ticket(model: Model, ticket: Ticket) -> Model:
+    if ticket.sizes is None:
+        return _apply(model, ticket)
+    if any(current_masks(stored_targets(model))):
+        raise TicketError("the ticket is of a shrunk model; load it into a model without masks")
+    # The trial's tensors share memory with the model's, so it gets new ones throughout.
+    for each in (Replica(unwrap(model)).module, unwrap(model)):
+        _resize(each, ticket, renew_all=each is not unwrap(model))
+        _apply(each, ticket)
+    _root(model).forget("base", "extras")
+    _root(model).note(sizes=ticket.sizes)
+    return model
+
+
+def _resize(model: nn.Module, ticket: Ticket, renew_all: bool) -> None:
+    """Give the model the ticket's sizes. It can only become smaller."""
+    tensors, holders, values = stored_tensors(model), holders_of_sizes(model), {}
+    for entry in (entry for entry in ticket.tensors if entry.name in tensors):
+        old = tensors[entry.name]
+        fits = old.dim() == len(entry.shape) and all(map(operator.le, entry.shape, old.shape))
+        if fits and (renew_all or old.shape != entry.shape):
+            values[entry.name] = old.new_zeros(entry.shape)
+    for name in ticket.sizes or ():
+        path, _, attribute = name.rpartition(".")
+        holder = holders.get(path)
+        # A configuration may leave a size unset.
+        kinds = (int,) if isinstance(holder, nn.Module) else (int, NoneType)
+        if (
+            holder is None
+            or attribute[:1] == "_"
+            or type(getattr(holder, attribute, "")) not in kinds
+        ):
+            raise _mismatch(ticket, f"another architecture: the model has no size {name}")
+    resize(model, values, ticket.sizes or {})
+
+
+def _apply(model: Model, ticket: Ticket) -> Model:
     targets = {target.name: target for target in stored_targets(model)}
     for name, target in targets.items():
         check_changeable(target.site)

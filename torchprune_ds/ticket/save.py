@@ -1,17 +1,20 @@
 """From a masked model to a ticket."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._compat import unwrap
 from ..files import PathLike, check_writable
 from ..kernels.bits import pack_bits, unpack_bits
 from ..model.export import current_masks
 from ..model.fingerprints import bytes_of
-from ..model.targets import Target, targets_of
+from ..model.targets import Site, Target, targets_of
 from ..sharding import gathered
+from . import bases
 from .file import ExtraEntry, MaskEntry, TensorEntry, Ticket, write_ticket
 from .sources import tensors_from_elsewhere
 from .state import split_state
@@ -26,7 +29,8 @@ def save_ticket(
     a fingerprint, so keep that model. For a sharded model, call this on every rank.
 
     Args:
-        model: a model with live or fixed masks, or pruned by torch.
+        model: a model with live or fixed masks, or pruned by torch. Or one from :func:`shrink`,
+            whose ticket holds every tensor.
         path: the file to write.
         metadata: anything that JSON can hold. :func:`read_ticket` gives it back.
     """
@@ -41,14 +45,19 @@ def ticket_of(model: nn.Module, metadata: Mapping[str, Any] | None = None) -> Ti
         _check_restorable(target, mask)
         kept = int(mask.count_nonzero())
         masks.append(MaskEntry.from_bits(target.name, mask.shape, kept, pack_bits(mask).cpu()))
-    if not masks:
+    sizes = Site(unwrap(model), "").notes.get("sizes")
+    if not masks and sizes is None:
         raise ValueError("the model has no masks; save its ticket before calling remove")
     by_name = {mask.name: mask for mask in masks}
     tensors, extras = split_state(model)
     extra_entries = [ExtraEntry.of(key, value) for key, value in extras.items()]
-    base, elsewhere = tensors_from_elsewhere(model, targets, tensors, set(by_name))
+    if sizes is None:
+        base, elsewhere = tensors_from_elsewhere(model, targets, tensors, set(by_name))
+    else:
+        base, elsewhere = bases.describe(model), {}
+        base = base and dataclasses.replace(base, name=None)
     entries = [elsewhere.get(k) or _stored(k, t, by_name.get(k)) for k, t in tensors.items()]
-    return Ticket(masks, entries, dict(metadata or {}), base, extra_entries)
+    return Ticket(masks, entries, dict(metadata or {}), base, extra_entries, sizes)
 
 
 def _stored(key: str, tensor: Tensor, mask: MaskEntry | None) -> TensorEntry:

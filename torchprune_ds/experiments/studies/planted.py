@@ -14,7 +14,7 @@ from ..runs import Report, mean_and_spread, new_figure, plot_series
 from .setup import Setup
 
 DENSITIES = (0.05, 0.2, 0.5, 0.8, 0.95)
-METHODS = {"double_score": double_score, "edge_popup": edge_popup}
+METHODS: dict[str, Any] = {"double_score": double_score, "edge_popup": edge_popup}
 
 
 def planted(setup: Setup) -> Report:

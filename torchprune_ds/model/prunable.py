@@ -4,13 +4,12 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ..model.axes import Embedding, is_bias
-from ..model.patterned import PatternName, pattern_of
-from ..model.selectors import Selector, check_maskable, choose, matched_by
-from ..model.targets import Target, plain_modules
 from ..patterns.amounts import Amount, kept_units
 from ..patterns.selection import check_finite
-from .blocks import Stack, lineage
+from .axes import Embedding, is_bias
+from .patterned import PatternName, pattern_of
+from .selectors import Selector, check_maskable, choose, matched_by
+from .targets import Stack, Target, lineage, plain_modules
 
 
 def targets_to_prune(

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..masking.base import FixedMask
-from ..model.attach import attach
-from ..model.targets import Site, Target
+from .attach import attach
+from .targets import Site, Target
 
 
 @dataclass
@@ -22,6 +22,8 @@ class Changes:
     masks: list[tuple[Target, Tensor]] = field(default_factory=list)
     # New values for the model's parameters and buffers.
     values: dict[Tensor, Tensor] = field(default_factory=dict)
+    # For the model as a whole.
+    notes: dict[str, Any] = field(default_factory=dict)
 
     def update(self, other: "Changes") -> None:
         self.masks += other.masks

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..training.batches import TARGET_KEYS, map_tensors
+from .batches import TARGET_KEYS, map_tensors
 
 # Hugging Face's label for a position that has none.
 NO_LABEL = -100
@@ -38,7 +38,7 @@ class Call(NamedTuple):
         return tensor[torch.stack(fitting).all(0)] if fitting else tensor
 
 
-def copied_to(tree: Any, device: torch.device) -> Any:
+def copied_to(tree: Any, device: torch.device | None) -> Any:
     """Containers keep their classes, such as Hugging Face's outputs."""
     return copy.deepcopy(tree, {id(t): t.detach().to(device, copy=True) for t in tensors_in(tree)})
 
