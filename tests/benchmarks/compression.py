@@ -44,8 +44,8 @@ def run(**settings):
     return in_new_process(prune_and_measure, ARGS.wikitext, *settings.values())
 
 
-def result(name, method, work, damping=None, splits=("test", "manual")):
-    settings = {"name": name, "method": method, "work": work, "tokens": TOKENS[name]}
+def result(name, method, work, damping=None, splits=("test", "manual"), tokens=None):
+    settings = {"name": name, "method": method, "work": work, "tokens": tokens or TOKENS[name]}
     return RUNS.get(run, **settings, seed=ARGS.seed, damping=damping, splits=splits)
 
 
@@ -67,9 +67,8 @@ def table(name):
     for work in ARGS.work:
         for method in ARGS.methods:
             if method != "train_weights" or work == "2:4":
-                found = result(
-                    name, method, work, best_damping() if method == "SparseGPT" else None
-                )
+                damping = best_damping() if method == "SparseGPT" else None
+                found = result(name, method, work, damping, tokens=ARGS.tokens)
                 rises = (f"{found[split] - dense[split]:.1f}" for split in ("test", "manual"))
                 rows.append(
                     [
@@ -120,6 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="+", choices=SECTIONS)
     parser.add_argument("--work", nargs="+", default=list(WORK), choices=WORK)
     parser.add_argument("--methods", nargs="+", default=["Wanda", "SparseGPT", *FORMS])
+    parser.add_argument("--tokens", type=int, help=f"default: {TOKENS}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", default="results")
     ARGS = parser.parse_args()

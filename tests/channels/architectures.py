@@ -16,6 +16,8 @@ def lively(model):
             if tensor.is_floating_point() and tensor.dim() and tensor.squeeze().dim() == 1:
                 is_scale = name.endswith(("weight", "var", "gamma", "scale"))
                 tensor.copy_(torch.rand_like(tensor) * 0.4 + (0.6 if is_scale else -0.2))
+            elif tensor.is_floating_point() and tensor.dim() > 1 and not tensor.any():
+                tensor.normal_(std=0.1)
     return model.eval()
 
 

@@ -173,6 +173,13 @@ def test_a_shrunk_model_can_be_pruned_again_and_still_reloads(tmp_path):
     small = tds.shrink(masked(tds.shrink(masked(chain(), X)), X))
     tds.save_ticket(tds.compress(small, [X], 0.5, progress=False), tmp_path / "ticket")
     assert_equal(tds.load_ticket(chain(), tmp_path / "ticket")(X), small(X))
+    assert tds.summary(small).widths is None
+
+
+def test_it_exports():
+    dense, x = family("mobilenet")
+    model = masked(dense, x)
+    assert_same(torch.export.export(tds.shrink(model), (x,)).module(), model, x)
 
 
 def test_a_stored_version_3_ticket_opens():

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..channels.cuts import Cuts
 from ..channels.gating import Gating
-from ..channels.layout import flags_at
+from ..channels.layout import Slice, flags_at
 from ..console import Bar
 from ..kernels.bits import pack_bits
 from ..masking.channels import ChannelScores
@@ -14,7 +14,7 @@ from ..model.targets import Target, targets_of
 from ..patterns.channels import CostName
 from ..sharding import sum_over
 from .calibration import Calibration
-from .distillation import Plan, Student, scores_at, weight_rates
+from .distillation import ONE_SHOT_AMOUNT, SCORE_LR, Plan, Student, scores_at, weight_rates
 from .divergence import divergence, sampled
 from .inputs import gram_matrices
 from .layer import Layer
@@ -22,9 +22,6 @@ from .layerwise import TINY, refit_to_inputs
 from .stage import Stage
 
 IMPORTANCE_BATCHES = 16
-ONE_SHOT_AMOUNT = 0.5
-# In leads.
-SCORE_LR = 0.02
 
 
 class ChannelStage(Stage):
@@ -57,25 +54,16 @@ class ChannelStage(Stage):
         self.scores = scores_at(leads.float())
         kept = channels.within(self.scores, self.budget, self.cost)
         changes = self._changes(kept)
-        if self.plan.train_weights and self.has_choice:
+        if self.trained and self.has_choice:
             gates = [gate for gate in self.gating.gates if gate[0] in self.trained]
             twins = [dense.target(target) for target, _ in gates]
             grams = gram_matrices(dense.module, twins, data.sample, self.ranks)
-
-            def refitted(kept: Tensor) -> dict[Tensor, Tensor]:
-                return {
-                    target.site.weight: refit_to_inputs(Layer(target, gram, None), flags)
-                    for (target, part), gram in zip(gates, grams, strict=True)
-                    if not (flags := flags_at(kept, part.units)).all()
-                }
-
-            self.refitted = refitted(kept)
-            changes.values = {weight: new.to(weight) for weight, new in self.refitted.items()}
+            self.refitted = _refit(gates, grams, kept)
+            changes.values = {old: new.to(old, copy=True) for old, new in self.refitted.items()}
             self.first = max(self.budget, round((1 - ONE_SHOT_AMOUNT) * self.total))
             if self.first != self.budget:
-                self.refitted = refitted(channels.within(self.scores, self.first, self.cost))
-            else:
-                self.refitted = {weight: new.clone() for weight, new in self.refitted.items()}
+                kept = channels.within(self.scores, self.first, self.cost)
+                self.refitted = _refit(gates, grams, kept)
         return changes
 
     def _fisher(self, data: Calibration) -> Tensor:
@@ -117,9 +105,22 @@ class ChannelStage(Stage):
     def _changes(self, kept: Tensor) -> Changes:
         """Every slice of a dropped unit is masked, so that a ticket need store none."""
         cuts = Cuts.of(self.gating.layout, kept)
-        changes = Changes(notes={"widths": self.gating.channels.describe(kept)})
+        changes = Changes()
         for target in targets_of(self.module):
             if target.name in cuts.flags:
                 mask = cuts.mask(target.name, target.site.weight.shape)
                 changes.masks.append((target, pack_bits(mask).to(target.site.weight.device)))
+        names = [target.name for target, _ in changes.masks]
+        changes.notes["widths"] = self.gating.channels.describe(kept), names
         return changes
+
+
+def _refit(
+    gates: list[tuple[Target, Slice]], grams: list[Tensor | None], kept: Tensor
+) -> dict[Tensor, Tensor]:
+    """New values for each weight that loses inputs."""
+    return {
+        target.site.weight: refit_to_inputs(Layer(target, gram, None), flags)
+        for (target, part), gram in zip(gates, grams, strict=True)
+        if not (flags := flags_at(kept, part.units)).all()
+    }

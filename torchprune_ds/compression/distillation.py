@@ -36,6 +36,10 @@ BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 # What a lead of 1 is worth in a score.
 LEAD = LOG_SCALE * BAND
+# The scores' peak rate, in leads.
+SCORE_LR = 0.02
+# A start can be trusted up to this amount. The rest is removed while the masks train.
+ONE_SHOT_AMOUNT = 0.5
 # Scores stay positive within this lead.
 MOST_LEAD = 20.0
 # In units of a tensor's typical weight, at half density, and over the root of the fan-in.

@@ -16,19 +16,24 @@ from ..model.replicas import Changes, Replica
 from ..model.targets import Target
 from ..patterns.selection import top_k_mask
 from .calibration import Calibration
-from .distillation import MOST_LEAD, Plan, Student, scores_at, weight_rates
+from .distillation import (
+    MOST_LEAD,
+    ONE_SHOT_AMOUNT,
+    SCORE_LR,
+    Plan,
+    Student,
+    scores_at,
+    weight_rates,
+)
 from .inputs import gram_matrices
 from .layer import Layer
 from .layerwise import Solution, solve
 from .stage import Stage
 from .whitening import WhitenedMask, Whitener
 
-# A start can be trusted up to this amount. The rest is removed while the masks train.
-ONE_SHOT_AMOUNT = 0.5
 # A tensor's first density falls as this power of its size.
 SIZE_PENALTY = 0.15
-# The scores' peak rates, in leads. A frozen N:M group's few rivals lie further apart.
-SCORE_LR = 0.02
+# The few rivals in a frozen N:M group lie further apart.
 GROUP_SCORE_LR = 0.04
 
 

@@ -61,7 +61,7 @@ def shrink(model: Model, example: Any = None) -> Model:
     cuts.apply(small)
     if problem := first_mismatch(plain, small, cuts, call):
         raise RuntimeError(f"the shrunk model would differ from the masked one: {problem}")
-    Site(small, "").note(widths=described, sizes=notes.get("sizes", {}) | cuts.sizes)
+    Site(small, "").note(widths=(described, []), sizes=notes.get("sizes", {}) | cuts.sizes)
     return small
 
 

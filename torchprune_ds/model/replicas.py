@@ -56,6 +56,9 @@ class Replica:
             # A block that is run twice would attend to its first run.
             if getattr(config := getattr(module, "config", None), "use_cache", False):
                 config.use_cache = False  # type: ignore[union-attr]
+            # It computes the same, and cuDNN has a backward pass only in training mode.
+            if isinstance(module, nn.RNNBase):
+                module.train().dropout = 0.0
         for target, bits in changes.masks:
             if target.site.module in self.twins:
                 weight = (twin := self.target(target)).site.weight

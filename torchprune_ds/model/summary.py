@@ -130,16 +130,18 @@ def summary(model: nn.Module) -> Summary:
     """
     targets = targets_of(model)
     rows = tuple(_row(target, mask) for target, mask in current_masks(targets))
+    widths = _widths(model, [row.name for row in rows])
     rows = rows or tuple(_row(target, None) for target in usual_targets(model, targets))
-    return Summary(rows, _widths(model))
+    return Summary(rows, widths)
 
 
-def _widths(model: nn.Module) -> Widths | None:
-    live = next((module for module in model.modules() if isinstance(module, ChannelScores)), None)
-    facts = Site(unwrap(model), "").notes.get("widths")
-    if live is not None:
-        facts = live.channels.describe(live.kept_units())
-    return None if facts is None else Widths.of(facts)
+def _widths(model: nn.Module, masked: list[str]) -> Widths | None:
+    for module in model.modules():
+        if isinstance(module, ChannelScores):
+            return Widths.of(module.channels.describe(module.kept_units()))
+    # The note is out of date once other tensors are masked than when it was made.
+    facts, names = Site(unwrap(model), "").notes.get("widths", (None, None))
+    return Widths.of(facts) if names == masked else None
 
 
 def _row(target: Target, mask: Tensor | None) -> Row:
