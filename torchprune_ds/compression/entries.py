@@ -12,6 +12,7 @@ from ..masking.starts import FLOOR
 from ..model.attach import attach
 from ..model.export import current_masks
 from ..model.patterned import pattern_of
+from ..model.prunable import is_language_model
 from ..model.replicas import Changes, Replica
 from ..model.targets import Target
 from ..patterns.selection import top_k_mask
@@ -74,13 +75,12 @@ class EntryStage(Stage):
         if self.first != self.keep and self.plan.steps:
             self.solutions.clear()
             self.solutions = self._solve(grams, self.first)
-        # Weights that train would chase what whitening leaks to them from the dropped entries.
         self.whiteners: list[Whitener | None] = [None] * len(self.targets)
-        for place, target in enumerate(
-            self.targets if self.plan.steps and not self.trained else ()
-        ):
-            if (layer := Layer(target, grams.pop(0), None)).is_correlated:
-                self.whiteners[place] = Whitener(layer)
+        # Elsewhere it was seen to do harm: in an MLP on pixels, and with weights that train.
+        if self.plan.steps and not self.trained and is_language_model(self.module):
+            for place, target in enumerate(self.targets):
+                if (layer := Layer(target, grams.pop(0), None)).is_correlated:
+                    self.whiteners[place] = Whitener(layer)
         return changes
 
     def _solve(self, grams: list[Tensor | None], keep: int | None) -> list[Solution]:

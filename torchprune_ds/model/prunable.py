@@ -12,6 +12,10 @@ from .selectors import Selector, check_maskable, choose, matched_by
 from .targets import Stack, Target, lineage, plain_modules
 
 
+def is_language_model(model: nn.Module) -> bool:
+    return any(isinstance(module, Embedding) for module in model.modules())
+
+
 def targets_to_prune(
     model: nn.Module, include: Selector, exclude: Selector
 ) -> tuple[list[Target], list[Target]]:
@@ -27,7 +31,7 @@ def targets_to_prune(
             raise ValueError(f"{target.name} is on the meta device; load the model's weights first")
     modules = plain_modules(model)
     pruned = [target for target in chosen if target.site.weight.numel()]
-    if include is None and any(isinstance(module, Embedding) for module in modules.values()):
+    if include is None and is_language_model(model):
         stacked = [t for t in pruned if any(isinstance(m, Stack) for m in lineage(modules, t))]
         pruned = stacked or pruned
     for target in pruned:
