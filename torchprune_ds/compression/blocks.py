@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from ..model.replicas import Changes, Replica
 from ..model.targets import Stack, Target, lineage, plain_modules
 from ..sharding import Ranks
 from ..training.calls import Call, copied_to, tensors_in
+
+# The entries in a block whose memory matters more than the time to look for it.
+WORTH_COLLECTING = 2**20
 
 
 class Block(NamedTuple):
@@ -88,7 +92,11 @@ class Walk:
     @torch.no_grad()
     def _outputs(self, module: nn.Module, changes: Changes, calls: list[Call]) -> list[Any]:
         visitor, device = Replica(module, self.device, changes).module, self.device or self.home
-        return [copied_to(call.run(visitor, device), self.home) for call in calls]
+        outputs = [copied_to(call.run(visitor, device), self.home) for call in calls]
+        del visitor
+        if device != self.home:
+            free_replicas_of(module)
+        return outputs
 
     def _can_replay(self, trial: Call, output: list[Tensor]) -> bool:
         """Whether each block gets the same inputs with replays as without."""
@@ -116,6 +124,12 @@ class Walk:
         except (AssertionError, RuntimeError, ValueError, TypeError, AttributeError, LookupError):
             return False
         return True
+
+
+def free_replicas_of(block: nn.Module) -> None:
+    """A masked module refers to itself, so it would keep its memory until the collector came by."""
+    if sum(parameter.numel() for parameter in block.parameters()) >= WORTH_COLLECTING:
+        gc.collect()
 
 
 class _Reached(BaseException):

@@ -10,7 +10,7 @@ from ..model.prunable import entries_in
 from ..model.replicas import Changes
 from ..model.targets import Target
 from ..sharding import Ranks
-from .blocks import Walk
+from .blocks import Walk, free_replicas_of
 from .calibration import Calibration
 from .distillation import Distillation, Plan
 from .entries import EntryStage
@@ -40,5 +40,7 @@ def prune_by_blocks(
         block_data = Calibration(calls[:count], sample, itertools.cycle(sample), len(sample))
         stage = EntryStage(block.module, block.targets, own, block_plan, bar, share)
         walk.changes.update(stage.run(block_data, Ranks)[1].changes)
+        del stage
+        free_replicas_of(block.module)
     objective = Distillation(walk.whole(walk.changes), walk.whole(Changes()), plan)
     return Measured(walk.changes, objective.measure(data.held_out, Ranks(model)))
