@@ -18,7 +18,7 @@ from .interop.prune import DoubleScorePruning
 from .model import export, removal
 from .model.targets import Site, targets_of
 from .scoring import double_score
-from .training.batches import map_tensors
+from .training.calls import tensors_in
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # Up to this size entries are drawn one by one, so that a failing example shrinks well.
@@ -103,8 +103,7 @@ def check_module(
     """
 
     def run(model: nn.Module) -> list[Tensor]:
-        outputs: list[Any] = []
-        map_tensors(lambda t: outputs.append(t) or t, model(*inputs, **(kwargs or {})))  # type: ignore[func-returns-value]
+        outputs = tensors_in(model(*inputs, **(kwargs or {})))
         return [output for output in outputs if output.is_floating_point()]
 
     if options.get("pattern") == "channels":

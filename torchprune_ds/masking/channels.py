@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..patterns.budget import uncompiled
 from ..patterns.channels import Channels, CostName
 from ..sharding import is_sharded
 from . import starts
@@ -38,8 +39,10 @@ class ChannelScores(LearnedMask):
         # Every gate asks, so the answer is kept beside what it was computed from.
         self.last: tuple[Tensor, Any, Tensor] | None = None
 
-    @torch.compiler.disable
     def kept_units(self) -> Tensor:
+        return uncompiled(ChannelScores._select)(self)
+
+    def _select(self) -> Tensor:
         if is_sharded(self.scores):
             raise RuntimeError(
                 "channel scores cannot be sharded; use DDP, or shrink the model first"

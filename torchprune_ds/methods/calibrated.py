@@ -10,7 +10,7 @@ from ..compression.inputs import gram_matrices
 from ..compression.layer import Layer
 from ..kernels.bits import pack_bits
 from ..model.patterned import PatternName
-from ..model.prunable import targets_to_prune, units_to_keep
+from ..model.prunable import entries_in, targets_to_prune, units_to_keep
 from ..model.replicas import Changes, Replica
 from ..model.selectors import Selector
 from ..patterns.amounts import Amount
@@ -41,7 +41,7 @@ def prune_in_turn(
     if not calls:
         raise ValueError("batches is empty")
     walk, done = Walk(model, targets, calls[0], None), 0
-    total = sum(target.site.weight.numel() for target in targets)
+    total = entries_in(targets)
     for block, reached in walk(calls):
         dense = Replica(block.module)
         twins, ranks = list(map(dense.target, block.targets)), Ranks(dense.module)

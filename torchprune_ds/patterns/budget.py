@@ -22,7 +22,7 @@ from ..sharding import is_distributed, is_sharded, split_sharded
 
 _tracker = ModuleTracker()
 # Called at the first step and not on import, since it loads the compiler.
-_uncompiled = functools.cache(torch.compiler.disable)
+uncompiled = functools.cache(torch.compiler.disable)
 
 
 class Member(Protocol):
@@ -82,7 +82,7 @@ class Budget:
             # A transform cannot write to a tensor from outside, and a graph may need the old one.
             if transformed or (compiled and torch.is_grad_enabled()):
                 share = count.to(member.keep.device, copy=True)
-                member.keep = _uncompiled(torch.func.debug_unwrap)(share) if transformed else share
+                member.keep = uncompiled(torch.func.debug_unwrap)(share) if transformed else share
             else:
                 (member.keep if compiled else member.keep.data).copy_(count)
 
@@ -127,7 +127,7 @@ def _subscribe(budget: Budget) -> Callable[[], None]:
     """One hook on all optimizers lasts as long as any budget does. Returns what ends this one."""
     _budgets[id(budget)] = weakref.ref(budget)
     if not _hooks:
-        _hooks.append(register_optimizer_step_post_hook(lambda o, *_: _uncompiled(_after_step)(o)))
+        _hooks.append(register_optimizer_step_post_hook(lambda o, *_: uncompiled(_after_step)(o)))
     return weakref.finalize(budget, _unsubscribe, id(budget))
 
 
